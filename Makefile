@@ -1,0 +1,65 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+COMMA := ,
+# The tests compile CUDA kernels with this extra's NVRTC. With an older driver, use cuda12.
+CUDA ?= $(if $(filter Linux,$(shell uname -s)),cuda13)
+# A newer generator would raise every user's floors for grpcio and protobuf. It needs an
+# older protobuf than the tests should run on, so it has an environment of its own.
+PROTOC_VENV := .venv-protoc
+PROTOC := grpcio-tools==1.81.1 mypy-protobuf==5.1.0
+
+.PHONY: demo test test-slow bench lint format generate clean
+
+demo: $(VENV)/.base  ## Compute and decode a real CTC batch on a private server
+	$(BIN)/python examples/speech.py
+
+test: $(VENV)/.test  ## Run the tests
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-slow: $(VENV)/.test  ## Install from a wheel and from git, and move more than 2 GiB
+	$(BIN)/python -m pytest -m slow
+
+bench: $(VENV)/.bench  ## Time the kernels beside torch and NumPy, then the transport
+	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/transport.py
+
+lint: $(VENV)/.lint $(PROTOC_VENV)/.ready  ## Check style, types, layers, protos and stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	$(PROTOC_VENV)/bin/python scripts/generate_stubs.py --check
+	$(BIN)/python scripts/generate_from_ops.py --check
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+generate: $(VENV)/.lint $(PROTOC_VENV)/.ready  ## Rewrite the stubs, op functions and op reference
+	$(PROTOC_VENV)/bin/python scripts/generate_stubs.py
+	$(BIN)/python scripts/generate_from_ops.py
+
+clean:
+	rm -rf $(VENV) $(PROTOC_VENV) build dist
+
+$(VENV)/.base: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "opwire needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(INSTALL) --editable '.[test$(addprefix $(COMMA),$(CUDA))]'
+	touch $@
+
+$(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+$(PROTOC_VENV)/.ready: Makefile
+	$(PYTHON) -m venv $(PROTOC_VENV)
+	$(PROTOC_VENV)/bin/python -m pip install --quiet --disable-pip-version-check $(PROTOC)
+	touch $@

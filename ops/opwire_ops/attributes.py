@@ -1,0 +1,101 @@
+"""Attributes: how an op declares them, and how a caller's values are checked."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from opwire_ops import dtypes
+from opwire_ops.errors import InvalidArgument, quote
+from opwire_ops.symbolic import Expr, as_dim
+
+Item: TypeAlias = bool | int | float | str | Expr | None
+AttrValue: TypeAlias = Item | tuple[Item, ...]
+Attrs: TypeAlias = Mapping[str, Any]
+Kind: TypeAlias = Literal["bool", "int", "scalar", "str", "dtype", "dim"]
+
+# JSON has no other way to spell these.
+_NON_FINITE = ("nan", "inf", "-inf")
+
+
+def plain_item(value: Any) -> Item:
+    """A Python or NumPy scalar, a dtype or a dim, as an item that the wire can carry."""
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
+        value = value.item()
+    if isinstance(value, np.dtype | type):
+        return dtypes.name_of(value)
+    if value is None or isinstance(value, bool | float | str | Expr):
+        return value
+    if not isinstance(value, numbers.Integral):
+        raise InvalidArgument(f"{quote(value)} is not a bool, a number, a string or a dtype.")
+    if not dtypes.INT64_MIN <= int(value) <= dtypes.INT64_MAX:
+        raise InvalidArgument("the integer does not fit in 64 bits.")
+    return int(value)
+
+
+def plain_value(value: Any) -> AttrValue:
+    """`plain_item`, or a tuple of them for a list."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return tuple(map(plain_item, value))
+    return plain_item(value)
+
+
+def _read_scalar(item: Item) -> Item:
+    if isinstance(item, str) and item in _NON_FINITE:
+        return float(item)
+    return item if isinstance(item, int | float) else None
+
+
+# Each gives None for an item of another kind.
+_READERS: dict[str, Callable[[Item], Item]] = {
+    "bool": lambda item: bool(item) if isinstance(item, int) and item in (0, 1) else None,
+    "int": lambda item: item if type(item) is int else None,
+    "scalar": _read_scalar,
+    "str": lambda item: item if isinstance(item, str) else None,
+    "dtype": lambda item: item if isinstance(item, str) else None,
+    "dim": as_dim,
+}
+
+
+@dataclass(frozen=True)
+class Attr:
+    """One attribute of an op. A default of None also makes None a legal value."""
+
+    name: str
+    kind: Kind
+    doc: str
+    default: AttrValue = None
+    required: bool = False
+    is_list: bool = False
+    choices: Sequence[str] = ()
+
+    @property
+    def nullable(self) -> bool:
+        return self.default is None and not self.required
+
+    @property
+    def type_name(self) -> str:
+        return self.kind + "[]" * self.is_list + " | null" * self.nullable
+
+    def read(self, given: Any) -> AttrValue:
+        """`given` in the one form that rules and kernels see."""
+        try:
+            value = plain_value(given)
+            if value is None and self.nullable:
+                return None
+            raw = value if isinstance(value, tuple) else (value,)
+            items = tuple(map(_READERS[self.kind], raw))
+        except InvalidArgument as error:
+            raise self._refusal(f"{self.type_name}: {error}") from None
+        if None in items or isinstance(value, tuple) != self.is_list:
+            raise self._refusal(f"{self.type_name}, not {quote(given)}.")
+        if self.choices and any(item not in self.choices for item in items):
+            raise self._refusal(f"one of {', '.join(self.choices)}, not {quote(value)}.")
+        return items if self.is_list else items[0]
+
+    def _refusal(self, complaint: str) -> InvalidArgument:
+        return InvalidArgument(f"attribute {self.name} must be {complaint}", "BAD_ATTRIBUTE")

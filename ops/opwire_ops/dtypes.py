@@ -1,0 +1,69 @@
+"""Element types. A dtype is its NumPy name, such as ``"float32"``."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from opwire_ops.errors import InvalidArgument, quote
+
+Scalar: TypeAlias = bool | int | float
+HostArray: TypeAlias = NDArray[Any]
+
+BOOL = ("bool",)
+HALF = ("float16", "bfloat16")
+WIDE = ("float32", "float64")
+FLOAT = HALF + WIDE
+INDEX = ("int32", "int64")
+INTEGER = ("uint8", "int8", "int16", *INDEX)
+REAL = FLOAT + INDEX
+NUMBER = FLOAT + INTEGER
+ANY = NUMBER + BOOL
+
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+NUMPY: dict[str, np.dtype[Any]] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ANY
+}
+_NAMES: dict[Any, str] = {dtype: name for name, dtype in NUMPY.items()}
+
+
+def name_of(dtype: Any) -> str:
+    """The name of a dtype given as a name, a NumPy dtype or a scalar type."""
+    if isinstance(dtype, str):
+        name = dtype if dtype in NUMPY else None
+    elif isinstance(dtype, np.dtype):
+        name = _NAMES.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    elif isinstance(dtype, type):
+        name = _NAMES.get(np.dtype(dtype))
+    else:
+        name = None
+    if name is None:
+        raise InvalidArgument(
+            f"dtype {quote(str(dtype))} is not supported. Use one of {', '.join(ANY)}.", "BAD_DTYPE"
+        )
+    return name
+
+
+def compute_type(dtype: str) -> str:
+    """The dtype in which arithmetic on `dtype` is done."""
+    return "float32" if dtype in HALF else dtype
+
+
+def fits(value: Scalar, dtype: str) -> bool:
+    """Whether `value`, truncated toward zero, can be stored. Floats overflow to infinity."""
+    if dtype not in INTEGER:
+        return True
+    limits = np.iinfo(dtype)
+    return math.isfinite(value) and limits.min <= int(value) <= limits.max
+
+
+def store(values: Sequence[Scalar], dtype: str) -> HostArray:
+    """Scalars that fit `dtype`, as a 1-D array. Integers never pass through a double."""
+    if dtype in INTEGER:
+        return np.array([int(value) for value in values], dtype)
+    with np.errstate(over="ignore"):
+        return np.array(values, "float32" if dtype == "bfloat16" else dtype).astype(NUMPY[dtype])

@@ -1,0 +1,81 @@
+"""The errors that opwire raises, on the server and in the client alike."""
+
+import difflib
+from collections.abc import Iterable
+from typing import ClassVar
+
+
+class Error(Exception):
+    """The base of every opwire error.
+
+    Attributes:
+        reason: A stable name for the cause, such as ``"UNKNOWN_OP"``. Messages may change.
+        node: The name of the graph node at fault, if one is.
+    """
+
+    default_reason: ClassVar[str] = "INTERNAL"
+
+    def __init__(self, message: str, reason: str | None = None, node: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or self.default_reason
+        self.node = node
+
+
+class InvalidArgument(Error, ValueError):
+    """The request is wrong, and would fail again."""
+
+    default_reason = "INVALID_ARGUMENT"
+
+
+class ShapeError(InvalidArgument):
+    """The shapes of the inputs do not fit the op or each other."""
+
+    default_reason = "BAD_SHAPE"
+
+
+class CannotInfer(Error):
+    """The call may be valid, but its results cannot be described without knowing more."""
+
+    default_reason = "CANNOT_INFER"
+
+
+class ResourceExhausted(Error):
+    """The request needs more memory, or a larger message, than the server allows."""
+
+    default_reason = "RESOURCE_EXHAUSTED"
+
+
+class Unavailable(Error, ConnectionError):
+    """The server or its worker cannot be reached. Trying again may help."""
+
+    default_reason = "UNAVAILABLE"
+
+
+class DeadlineExceeded(Error, TimeoutError):
+    """The call took longer than the client's timeout."""
+
+    default_reason = "DEADLINE_EXCEEDED"
+
+
+class Unauthenticated(Error):
+    """The server, or a proxy in front of it, refused the caller's credentials."""
+
+    default_reason = "UNAUTHENTICATED"
+
+
+class DataLoss(Error):
+    """Data that the server held or was sending is gone."""
+
+    default_reason = "DATA_LOSS"
+
+
+def quote(value: object, limit: int = 80) -> str:
+    """A caller's value for use in a message: escaped, and cut short if it is long."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def suggestion(wrong: object, known: Iterable[str]) -> str:
+    """`` Did you mean 'x'?`` for the nearest known name, or nothing if none is near."""
+    nearest = difflib.get_close_matches(str(wrong)[:100], list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,173 @@
+"""The declaration of an op, and the registry of all of them."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from opwire_ops import dtypes
+from opwire_ops.attributes import Attr, Attrs, AttrValue
+from opwire_ops.dtypes import Scalar
+from opwire_ops.errors import CannotInfer, Error, InvalidArgument, quote, suggestion
+from opwire_ops.inference import Ledger
+from opwire_ops.shape_context import ShapeContext
+from opwire_ops.signature import Input, Output, Signature
+from opwire_ops.spec import Spec, check_shape
+
+if TYPE_CHECKING:
+    from opwire_ops.builder import Value
+
+T = TypeVar("T")
+Rule = TypeVar("Rule", bound=Callable[..., Spec | Sequence[Spec]])
+Decomposition = TypeVar("Decomposition", bound=Callable[..., "Value"])
+
+OPS: dict[str, Op] = {}
+
+
+class Mixing(enum.Enum):
+    """Which dtypes may meet among the inputs that carry data."""
+
+    NONE = enum.auto()
+    HALF_WITH_FLOAT32 = enum.auto()
+    ANY = enum.auto()
+
+
+class Op:
+    """What one op means. Constructing it registers it.
+
+    Args:
+        doc: A one-line summary, a blank line, and the details, in Markdown.
+        variadic: The one declared output stands for any number of them.
+        elementwise: It is a primitive that the fuser has a formula for.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        doc: str,
+        *,
+        inputs: Sequence[Input],
+        outputs: Sequence[Output],
+        attrs: Sequence[Attr] = (),
+        variadic: bool = False,
+        elementwise: bool = False,
+        mixing: Mixing = Mixing.NONE,
+    ) -> None:
+        if name in OPS:
+            raise ValueError(f"op {name} is declared twice")
+        self.name, self.elementwise, self.mixing = name, elementwise, mixing
+        self.signature = Signature(
+            name, inspect.cleandoc(doc), tuple(inputs), tuple(attrs), tuple(outputs), variadic
+        )
+        self.decompose: Callable[..., Value] | None = None
+        self._rule: Callable[..., Spec | Sequence[Spec]] | None = None
+        self._attrs = {attr.name: attr for attr in attrs}
+        OPS[name] = self
+
+    def shape(self, rule: Rule) -> Rule:
+        """Attach ``rule(ctx, *specs, **attrs)``, which checks a call and describes its outputs."""
+        if self._rule:
+            raise ValueError(f"op {self.name} has two shape rules")
+        self._rule = rule
+        return rule
+
+    def decomposition(self, parts: Decomposition) -> Decomposition:
+        """Attach ``parts(*values, **attrs)``, which computes the op from other ops."""
+        if self.decompose:
+            raise ValueError(f"op {self.name} has two decompositions")
+        self.decompose = parts
+        return parts
+
+    def __call__(self, *inputs: Value | Scalar, **attrs: Any) -> Value:
+        """Use this op in a decomposition."""
+        builder = next(each.builder for each in inputs if not isinstance(each, int | float))
+        return builder.call(self, inputs, attrs)
+
+    @contextmanager
+    def blamed(self, node: str = "") -> Iterator[None]:
+        """Put this op's name, and the node's, on errors that have no culprit yet."""
+        try:
+            yield
+        except Error as error:
+            if error.node is None:
+                error.node = node or self.name
+                where = self.name if error.node == self.name else f"{self.name} ({node})"
+                error.args = (f"{where}: {error}",)
+            raise
+
+    def bind_inputs(self, given: Sequence[T | None]) -> list[T | None]:
+        """One entry per declared input, with None for those left out."""
+        declared = self.signature.inputs
+        if len(given) > len(declared):
+            raise InvalidArgument(f"got {len(given)} inputs, but the op is {self.signature}.")
+        inputs = [*given, *[None] * (len(declared) - len(given))]
+        for each, value in zip(declared, inputs):
+            if value is None and not each.optional:
+                raise InvalidArgument(f"input {each.name} is missing. The op is {self.signature}.")
+        return inputs
+
+    def bind_attrs(self, given: Attrs) -> dict[str, AttrValue]:
+        """Every attribute, checked, with defaults for those left out."""
+        for name in given:
+            if name not in self._attrs:
+                raise InvalidArgument(
+                    f"there is no attribute {quote(name)}.{suggestion(name, self._attrs)} "
+                    f"The op is {self.signature}.",
+                    "UNKNOWN_ATTRIBUTE",
+                )
+        bound = {}
+        for name, attr in self._attrs.items():
+            if attr.required and name not in given:
+                raise InvalidArgument(
+                    f"attribute {name} ({attr.type_name}) is required. {attr.doc}", "BAD_ATTRIBUTE"
+                )
+            bound[name] = attr.read(given[name]) if name in given else attr.default
+        return bound
+
+    def infer(
+        self, inputs: Sequence[Spec | None], attrs: Attrs, ledger: Ledger, node: str = ""
+    ) -> list[Spec]:
+        """Check bound inputs and attributes, and describe the outputs."""
+        assert self._rule, f"op {self.name} has no shape rule"
+        named = {each.name: spec for each, spec in zip(self.signature.inputs, inputs) if spec}
+        self._check_dtypes(named)
+        for name, spec in named.items():
+            if spec.dims is None:
+                raise CannotInfer(f"the rank of {name} is unknown. Give it dims.")
+        result = self._rule(ShapeContext(node or self.name, named, ledger), *inputs, **attrs)
+        outputs = [result] if isinstance(result, Spec) else list(result)
+        for spec in outputs:
+            check_shape(spec.shape)
+        return outputs
+
+    def _check_dtypes(self, named: Mapping[str, Spec]) -> None:
+        shared = {}
+        for each in self.signature.inputs:
+            if (spec := named.get(each.name)) is None:
+                continue
+            if spec.dtype not in each.dtypes:
+                raise InvalidArgument(
+                    f"{each.name} is {spec.dtype}, which is not supported. "
+                    f"Cast it to {' or '.join(each.dtypes)}.",
+                    "BAD_DTYPE",
+                )
+            if not each.own_dtype:
+                shared[each.name] = spec.dtype
+        kinds = set(shared.values())
+        if self.mixing is Mixing.HALF_WITH_FLOAT32:
+            kinds = set(map(dtypes.compute_type, kinds))
+        if len(kinds) > 1 and self.mixing is not Mixing.ANY:
+            listed = ", ".join(f"{name} is {dtype}" for name, dtype in shared.items())
+            raise InvalidArgument(f"dtypes differ: {listed}. Cast them to one dtype.", "BAD_DTYPE")
+
+
+def find_op(name: str) -> Op:
+    if not isinstance(name, str) or name not in OPS:
+        raise InvalidArgument(
+            f"there is no op {quote(name)}.{suggestion(name, OPS)} `opwire ops` lists them all.",
+            "UNKNOWN_OP",
+        )
+    return OPS[name]

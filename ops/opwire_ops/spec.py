@@ -1,0 +1,131 @@
+"""The description of a tensor without its data."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, cast
+
+import numpy as np
+
+from opwire_ops import dtypes
+from opwire_ops.errors import InvalidArgument, ShapeError, quote
+from opwire_ops.symbolic import Dim, Expr, as_dim
+from opwire_ops.symbolic.dims import product
+
+MAX_RANK = 64  # NumPy's limit
+MAX_VALUES = 256
+
+
+@dataclass(frozen=True, init=False, slots=True)
+class Spec:
+    """A tensor's dims and dtype, such as ``Spec(["B", "2 * H", 3], "float32")``.
+
+    Args:
+        dims: One int, name or expression per axis, or None if the rank is unknown.
+        dtype: A dtype's name, or a NumPy dtype.
+        values: The contents of a small integer tensor in row-major order, each an int, a name
+            or an expression.
+    """
+
+    dims: tuple[Dim, ...] | None
+    dtype: str
+    values: tuple[Dim, ...] | None
+
+    def __init__(
+        self, dims: Iterable[Dim | str] | None, dtype: Any, values: Any | None = None
+    ) -> None:
+        if isinstance(dims, str | bytes) or not (dims is None or isinstance(dims, Iterable)):
+            raise InvalidArgument(f"dims must be a list such as ['N', 3], not {quote(dims)}.")
+        sizes = None if dims is None else tuple(map(as_dim, dims))
+        self._set(sizes, dtypes.name_of(dtype), None)
+        if sizes is not None:
+            check_shape(sizes)
+        if values is not None:
+            object.__setattr__(self, "values", self._read_values(values))
+
+    @classmethod
+    def of(cls, dims: Iterable[Dim], dtype: str, values: tuple[Dim, ...] | None = None) -> Self:
+        """A Spec from parts that need no reading or checking."""
+        spec = object.__new__(cls)
+        spec._set(tuple(dims), dtype, values)
+        return spec
+
+    def _set(self, dims: tuple[Dim, ...] | None, dtype: str, values: Any) -> None:
+        object.__setattr__(self, "dims", dims)
+        object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "values", values)
+
+    def _read_values(self, values: Any) -> tuple[Dim, ...]:
+        flat = np.array(values, dtype=object).ravel()
+        if self.dtype not in dtypes.INTEGER or not self.is_concrete or len(flat) > MAX_VALUES:
+            raise InvalidArgument(
+                f"values can be given only for an integer tensor with fixed dims and at most "
+                f"{MAX_VALUES} elements, not for {self}. Leave them out."
+            )
+        if len(flat) != self.count:
+            raise ShapeError(f"{self} needs {self.count} values, not {len(flat)}.")
+        known = tuple(map(as_dim, flat))
+        for value in known:
+            if isinstance(value, int) and not dtypes.fits(value, self.dtype):
+                raise InvalidArgument(f"the value {value} does not fit {self.dtype}.")
+        return known
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        """`dims`, where the rank is known."""
+        if self.dims is None:
+            raise ShapeError(f"the rank of {self} is unknown.")
+        return self.dims
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> Dim:
+        """The number of elements."""
+        return product(self.shape)
+
+    @property
+    def is_concrete(self) -> bool:
+        """Whether every dim is an int."""
+        return self.dims is not None and Expr not in map(type, self.dims)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """`dims`, where every one is an int."""
+        if not self.is_concrete:
+            raise ShapeError(f"{self} has symbolic dims where sizes are needed.")
+        return cast(tuple[int, ...], self.dims)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * dtypes.NUMPY[self.dtype].itemsize
+
+    def __str__(self) -> str:
+        dims = "[...]" if self.dims is None else format_dims(self.dims)
+        values = "" if self.values is None else f"={format_dims(self.values)}"
+        return f"{self.dtype}{dims}{values}"
+
+    def __repr__(self) -> str:
+        def listed(dims: Sequence[Dim] | None) -> object:
+            return None if dims is None else [d if isinstance(d, int) else str(d) for d in dims]
+
+        values = "" if self.values is None else f", values={listed(self.values)}"
+        return f"Spec({listed(self.dims)}, {self.dtype!r}{values})"
+
+
+def format_dims(dims: Iterable[Dim]) -> str:
+    return f"[{', '.join(map(str, dims))}]"
+
+
+def check_shape(dims: Sequence[Dim]) -> None:
+    """Refuse dims that no tensor can have."""
+    if len(dims) > MAX_RANK:
+        raise ShapeError(f"a tensor can have at most {MAX_RANK} dims, not {len(dims)}.")
+    for dim in dims:
+        if isinstance(dim, int) and not 0 <= dim <= dtypes.INT64_MAX:
+            advice = " Give an unknown size a name, such as 'N'." if dim == -1 else ""
+            raise ShapeError(
+                f"a dim must be in [0, 2**63), but {format_dims(dims)} has {dim}.{advice}"
+            )

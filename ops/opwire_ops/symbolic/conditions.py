@@ -1,0 +1,146 @@
+"""Conditions on sizes. Each is True, False, or a `Formula` that its symbols decide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import combinations, product
+from typing import TypeAlias, Union
+
+from opwire_ops.symbolic import dims
+from opwire_ops.symbolic.dims import Dim, Expr
+
+Condition: TypeAlias = Union[bool, "Formula"]
+
+
+class Formula:
+    """An undecided condition. ``str()`` gives a Python expression that parses back."""
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is neither true nor false until its symbols have values")
+
+    def __str__(self) -> str:
+        from opwire_ops.symbolic.postfix import to_text
+
+        return to_text(self)
+
+    __repr__ = __str__
+
+    def substitute(self, binding: Mapping[str, Dim]) -> Condition:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Formula):
+    """``difference == 0``, ``difference != 0`` or ``difference >= 0``."""
+
+    operator: str
+    difference: Expr
+
+    def substitute(self, binding: Mapping[str, Dim]) -> Condition:
+        compare = {"==": equal, "!=": unequal, ">=": at_least}[self.operator]
+        return compare(dims.substitute(self.difference, binding), 0)
+
+
+@dataclass(frozen=True, repr=False)
+class Junction(Formula):
+    """`parts` joined by ``and`` or ``or``."""
+
+    operator: str
+    parts: tuple[Formula, ...]
+    depth: int
+
+    def substitute(self, binding: Mapping[str, Dim]) -> Condition:
+        return _join(self.operator, (part.substitute(binding) for part in self.parts))
+
+
+def _compare(operator: str, difference: Expr, factor: int) -> Comparison:
+    reduced = dims.map_coefficients(difference, lambda c: c // factor)
+    assert isinstance(reduced, Expr)
+    return Comparison(operator, reduced)
+
+
+def equal(a: Dim, b: Dim) -> Condition:
+    difference = a - b
+    if isinstance(difference, int):
+        return difference == 0
+    factor = math.gcd(*difference.terms.values())
+    low, high = dims.lowest(difference), -dims.lowest(-difference)
+    if difference.constant % factor or low > 0 or high < 0:
+        return False
+    if low == high:
+        return True
+    leading = next(iter(difference.terms.values()))
+    return _compare("==", difference, factor if leading > 0 else -factor)
+
+
+def unequal(a: Dim, b: Dim) -> Condition:
+    same = equal(a, b)
+    return Comparison("!=", same.difference) if isinstance(same, Comparison) else not same
+
+
+def at_least(a: Dim, b: Dim) -> Condition:
+    difference = a - b
+    if isinstance(difference, int):
+        return difference >= 0
+    if dims.lowest(difference) >= 0:
+        return True
+    if dims.lowest(-difference) > 0:
+        return False
+    return _compare(">=", difference, math.gcd(*difference.terms.values()))
+
+
+def parts_of(condition: Formula, operator: str) -> tuple[Formula, ...]:
+    """The parts that `operator` joins in `condition`, or `condition` alone."""
+    if isinstance(condition, Junction) and condition.operator == operator:
+        return condition.parts
+    return (condition,)
+
+
+def _join(operator: str, conditions: Iterable[Condition]) -> Condition:
+    decisive = operator == "or"
+    parts: dict[Formula, None] = {}
+    for condition in conditions:
+        if condition is decisive:
+            return decisive
+        if isinstance(condition, Formula):
+            parts.update(dict.fromkeys(parts_of(condition, operator)))
+    if len(parts) < 2:
+        return next(iter(parts), not decisive)
+    depth = 1 + max(part.depth if isinstance(part, Junction) else 0 for part in parts)
+    if depth > dims.MAX_DEPTH:
+        raise dims.TooComplex
+    return Junction(operator, tuple(parts), depth)
+
+
+def any_of(*conditions: Condition) -> Condition:
+    return _join("or", conditions)
+
+
+def all_of(*conditions: Condition) -> Condition:
+    return _join("and", conditions)
+
+
+def compatible(a: Dim, b: Dim) -> Condition:
+    """Whether two sizes broadcast.
+
+    Sizes broadcast together exactly when each pair does, so the result never has to mention
+    ``broadcast``, which has no value where the condition fails.
+    """
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b or a == 1 or b == 1
+    left, right = dims.operands_of(a, "broadcast"), dims.operands_of(b, "broadcast")
+    pairs = product([x for x in left if x not in right], [y for y in right if y not in left])
+    return all_of(*(any_of(equal(x, 1), equal(y, 1), equal(x, y)) for x, y in pairs))
+
+
+def defined(dim: Dim) -> Iterator[Condition]:
+    """What must hold for `dim` to have a value at all."""
+    for atom in dims.atoms(dim):
+        if atom.operator in ("//", "%"):
+            yield unequal(atom.operands[1], 0)
+        elif atom.operator == "broadcast":
+            if len(atom.operands) > dims.MAX_DEPTH:
+                raise dims.TooComplex
+            yield from (compatible(x, y) for x, y in combinations(atom.operands, 2))

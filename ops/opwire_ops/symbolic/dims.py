@@ -1,0 +1,336 @@
+"""Sizes as integer polynomials over atoms, kept in a normal form.
+
+An atom is a symbol, which ranges over 0, 1, 2, ..., or an operation that a polynomial cannot
+express. A size with no symbol in it is always a plain ``int``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, Union
+
+from opwire_ops.dtypes import INT64_MAX
+from opwire_ops.errors import InvalidArgument, ShapeError
+from opwire_ops.symbolic import intervals
+
+Dim: TypeAlias = Union[int, "Expr"]
+Monomial: TypeAlias = tuple["Atom", ...]
+
+# A few characters of input can multiply out to any size, so expressions are capped.
+MAX_LENGTH = 4096
+MAX_DEPTH = 24
+# Effort spent on proofs. Giving up leaves a longer expression, never a wrong one.
+_CASE_SPLITS = 3
+_MAX_CASES = 4
+_MAX_PRUNED = 12
+
+
+class TooComplex(InvalidArgument):
+    default_reason = "EXPRESSION_TOO_LARGE"
+
+    def __init__(self) -> None:
+        super().__init__(
+            f"a size expression multiplies out to more than {MAX_LENGTH} characters, nests more "
+            f"than {MAX_DEPTH} deep or passes 64 bits. Give a part of it a name of its own."
+        )
+
+
+class Atom:
+    """A symbol (`name`), or ``//``, ``%``, ``min``, ``max`` or ``broadcast`` of `operands`."""
+
+    __slots__ = ("depth", "interval", "key", "name", "operands", "operator")
+
+    def __init__(self, operator: str, operands: tuple[Dim, ...] = (), name: str = "") -> None:
+        self.operator, self.operands, self.name = operator, operands, name
+        self.key: str = name
+        self.depth: int = 0
+        self.interval: intervals.Interval = (0, math.inf)
+        if operands:
+            keys = [d.key if isinstance(d, Expr) else str(d) for d in operands]
+            self.key = f"{operator}({','.join(keys if operator in ('//', '%') else sorted(keys))})"
+            self.depth = 1 + max(d.depth for d in operands if isinstance(d, Expr))
+            self.interval = intervals.of_operation(operator, [bounds(d) for d in operands])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __lt__(self, other: Atom) -> bool:
+        return (self.depth, self.key) < (other.depth, other.key)
+
+
+class Expr:
+    """A size that depends on symbols. ``str()`` gives a Python expression that parses back.
+
+    ``==`` compares normal forms: False means "not written the same", not "never equal".
+    """
+
+    __slots__ = ("constant", "depth", "key", "terms")
+
+    def __init__(self, terms: Mapping[Monomial, int], constant: int) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
+        self.constant = constant
+        self.depth: int = max(atom.depth for monomial in terms for atom in monomial)
+        parts = (f"{c}*{'*'.join(atom.key for atom in m)}" for m, c in self.terms.items())
+        self.key: str = f"{'+'.join(parts)}+{constant}"
+        largest = max(abs(constant), *map(abs, terms.values()))
+        if len(self.key) > MAX_LENGTH or self.depth > MAX_DEPTH or largest > INT64_MAX:
+            raise TooComplex
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """The names that this size depends on."""
+        return tuple(dict.fromkeys(atom.name for atom in atoms(self) if atom.name))
+
+    def evaluate(self, binding: Mapping[str, int]) -> int:
+        """The size when every symbol has the value that `binding` gives it."""
+        value = substitute(self, binding)
+        if isinstance(value, Expr):
+            raise InvalidArgument(f"{self} needs a value for {', '.join(value.symbols)}.")
+        return value
+
+    def to_sympy(self) -> Any:
+        """The same size as a sympy expression over non-negative integer symbols."""
+        from opwire_ops.symbolic.sympy_export import to_sympy
+
+        return to_sympy(self)
+
+    def __str__(self) -> str:
+        from opwire_ops.symbolic.postfix import to_text
+
+        return to_text(self)
+
+    __repr__ = __str__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __add__(self, other: Dim) -> Dim:
+        return _polynomial([*_terms(self), *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        left, right = _terms(self), _terms(other)
+        if len(left) * len(right) > MAX_LENGTH:
+            raise TooComplex
+        return _polynomial((tuple(sorted(m + n)), c * d) for m, c in left for n, d in right)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return remainder(self, other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return remainder(other, self)
+
+
+def _terms(dim: Dim) -> list[tuple[Monomial, int]]:
+    if isinstance(dim, int):
+        return [((), dim)]
+    return [*dim.terms.items(), ((), dim.constant)]
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    total: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        total[monomial] = total.get(monomial, 0) + coefficient
+    constant = total.pop((), 0)
+    total = {monomial: c for monomial, c in total.items() if c}
+    return Expr(total, constant) if total else constant
+
+
+def _operation(operator: str, *operands: Dim) -> Expr:
+    return Expr({(Atom(operator, operands),): 1}, 0)
+
+
+def symbol(name: str) -> Expr:
+    return Expr({(Atom("symbol", name=name),): 1}, 0)
+
+
+def map_coefficients(dim: Dim, change: Callable[[int], int]) -> Dim:
+    """`dim` with `change` applied to each coefficient and to the constant."""
+    return _polynomial((monomial, change(c)) for monomial, c in _terms(dim))
+
+
+def leading_atom(dim: Dim) -> Atom | None:
+    """The atom `a` if `dim` is ``a + constant``."""
+    if isinstance(dim, Expr) and len(dim.terms) == 1:
+        [(monomial, coefficient)] = dim.terms.items()
+        if len(monomial) == 1 and coefficient == 1:
+            return monomial[0]
+    return None
+
+
+def operands_of(dim: Dim, operator: str) -> tuple[Dim, ...]:
+    """The operands of `dim` if it is exactly that operation, else `dim` alone."""
+    atom = leading_atom(dim)
+    if isinstance(dim, Expr) and atom and atom.operator == operator and dim.constant == 0:
+        return atom.operands
+    return (dim,)
+
+
+def atoms(dim: Dim) -> Iterator[Atom]:
+    """Every atom in `dim`, inner ones first."""
+    for monomial, _ in _terms(dim):
+        for atom in monomial:
+            for operand in atom.operands:
+                yield from atoms(operand)
+            yield atom
+
+
+def bounds(dim: Dim) -> intervals.Interval:
+    """Quick bounds, which take no account of a symbol that appears twice."""
+    total: intervals.Interval = (0, 0)
+    for monomial, coefficient in _terms(dim):
+        term: intervals.Interval = (coefficient, coefficient)
+        for atom in monomial:
+            term = intervals.multiply(term, atom.interval)
+        total = intervals.add(total, term)
+    return total
+
+
+def lowest(dim: Dim, splits: int = _CASE_SPLITS) -> float:
+    """A lower bound that looks inside atoms, and so sees that ``N - N // 2 >= 0``."""
+    quick = bounds(dim)[0]
+    if isinstance(dim, int) or splits == 0:
+        return quick
+    for (atom, *others), c in dim.terms.items():
+        if others or len(atom.operands) > _MAX_CASES:
+            continue
+        try:
+            rest = dim - Expr({(atom,): c}, 0)
+            if atom.operator in ("min", "max"):
+                cases = [lowest(c * operand + rest, splits - 1) for operand in atom.operands]
+                return max(quick, max(cases) if (atom.operator == "max") == (c > 0) else min(cases))
+            if atom.operator == "//" and isinstance(k := atom.operands[1], int):
+                scaled = c * atom.operands[0] + k * rest - max(c, 0) * (k - 1)
+                return max(quick, -intervals.floor(-lowest(scaled, splits - 1), k))
+        except TooComplex:
+            break
+    return quick
+
+
+def _check_divisor(dividend: Dim, divisor: Dim) -> None:
+    if divisor == 0:
+        raise InvalidArgument(f"a size expression divides {dividend} by zero.", "BAD_EXPRESSION")
+
+
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    """``a // b``, rounding toward minus infinity."""
+    _check_divisor(a, b)
+    if isinstance(b, Expr):
+        return 0 if a == 0 else _operation("//", a, b)
+    if isinstance(a, int):
+        return a // b
+    if b < 0:
+        return floor_divide(-a, -b)
+    whole = _polynomial((m, c // b) for m, c in _terms(a) if c % b == 0 or not m)
+    rest = a - whole * b
+    low, high = (intervals.floor(end, b) for end in bounds(rest))
+    if isinstance(rest, int) or low == high:
+        return whole + int(low)
+    if (common := math.gcd(b, *rest.terms.values())) > 1:
+        return whole + floor_divide(map_coefficients(rest, lambda c: c // common), b // common)
+    inner = leading_atom(rest)
+    if inner and inner.operator == "//" and isinstance(k := inner.operands[1], int):
+        return whole + floor_divide(inner.operands[0] + rest.constant * k, k * b)
+    if b > INT64_MAX:
+        raise TooComplex
+    return whole + _operation("//", rest, b)
+
+
+def remainder(a: Dim, b: Dim) -> Dim:
+    """``a % b``, with the sign of `b`."""
+    _check_divisor(a, b)
+    if isinstance(b, Expr):
+        return 0 if a in (0, b) else _operation("%", a, b)
+    if b < 0:
+        return -remainder(-a, -b)
+    rest = map_coefficients(a, lambda c: c % b)
+    low, high = bounds(rest)
+    return rest if low >= 0 and high < b else _operation("%", rest, b)
+
+
+def _extreme(operator: str, dims: Iterable[Dim]) -> Dim:
+    sign, pick = (1, max) if operator == "max" else (-1, min)
+    flat = dict.fromkeys(operand for dim in dims for operand in operands_of(dim, operator))
+    kept: list[Dim] = [dim for dim in flat if isinstance(dim, Expr)]
+    if numbers := [dim for dim in flat if isinstance(dim, int)]:
+        kept.insert(0 if operator == "max" else len(kept), pick(numbers))
+    if len(kept) <= _MAX_PRUNED:
+        for dim in list(kept):
+            if any(other is not dim and lowest(sign * (other - dim)) >= 0 for other in kept):
+                kept.remove(dim)
+    return kept[0] if len(kept) == 1 else _operation(operator, *kept)
+
+
+def minimum(*dims: Dim) -> Dim:
+    return _extreme("min", dims)
+
+
+def maximum(*dims: Dim) -> Dim:
+    return _extreme("max", dims)
+
+
+def broadcast(*dims: Dim) -> Dim:
+    """The size that `dims` broadcast to, given that they do: the one that is not 1, or else 1."""
+    flat = dict.fromkeys(operand for dim in dims for operand in operands_of(dim, "broadcast"))
+    kept = [dim for dim in flat if dim != 1]
+    numbers = [dim for dim in kept if isinstance(dim, int)]
+    if len(numbers) > 1:
+        raise ShapeError(f"sizes {numbers[0]} and {numbers[1]} do not broadcast.")
+    never_one = numbers or [dim for dim in kept if lowest(dim) > 1]
+    if never_one or len(kept) < 2:
+        return (never_one or kept or [1])[0]
+    return _operation("broadcast", *kept)
+
+
+OPERATIONS: dict[str, Callable[..., Dim]] = {
+    "//": floor_divide,
+    "%": remainder,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}
+
+
+def substitute(dim: Dim, binding: Mapping[str, Dim]) -> Dim:
+    """`dim` with the symbols in `binding` replaced, all at once."""
+    if isinstance(dim, int) or not binding:
+        return dim
+
+    def replaced(atom: Atom) -> Dim:
+        if atom.name:
+            return binding[atom.name] if atom.name in binding else symbol(atom.name)
+        return OPERATIONS[atom.operator](*(substitute(d, binding) for d in atom.operands))
+
+    products = (product([c, *map(replaced, monomial)]) for monomial, c in _terms(dim))
+    return _polynomial(term for value in products for term in _terms(value))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total

@@ -1,0 +1,49 @@
+"""Interval arithmetic over the integers, with infinite ends."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+# Finite ends are ints, so that they stay exact.
+Interval: TypeAlias = tuple[float, float]
+
+EVERYTHING: Interval = (-math.inf, math.inf)
+_HUGE = 2**256  # Ends are widened past this, long before they overflow a float.
+
+
+def _widened(low: float, high: float) -> Interval:
+    return (
+        -math.inf if low < -_HUGE else min(low, _HUGE),
+        math.inf if high > _HUGE else max(high, -_HUGE),
+    )
+
+
+def add(a: Interval, b: Interval) -> Interval:
+    return _widened(a[0] + b[0], a[1] + b[1])
+
+
+def multiply(a: Interval, b: Interval) -> Interval:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return _widened(min(corners), max(corners))
+
+
+def floor(end: float, divisor: int) -> float:
+    return end if math.isinf(end) else end // divisor
+
+
+def of_operation(operator: str, operands: Sequence[Interval]) -> Interval:
+    """The values that ``//``, ``%``, ``min``, ``max`` or ``broadcast`` can give."""
+    lows, highs = zip(*operands)
+    if operator == "min":
+        return min(lows), min(highs)
+    if operator == "max":
+        return max(lows), max(highs)
+    if operator == "broadcast":
+        return min(lows), max(highs)
+    if lows[1] < 0:
+        return EVERYTHING
+    if operator == "%":
+        return 0, highs[1] - 1
+    if lows[1] == highs[1]:
+        return floor(lows[0], lows[1]), floor(highs[0], lows[1])
+    return min(lows[0], 0), max(highs[0], 0)
