@@ -1,0 +1,85 @@
+"""What a server says about itself, to and from messages."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import cast
+
+from opwire_ops.attributes import Attr, Kind
+from opwire_ops.signature import Input, Output, Signature
+from opwire_protos.graphs import decode_attribute, encode_attribute
+from opwire_protos.tensors import decode_dtypes, encode_dtype
+from opwire_protos.v1 import op_service_pb2
+from opwire_protos.v1.op_service_pb2 import OpSignature
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """One worker process. `name` is its device, or ``"shapes"``."""
+
+    name: str
+    description: str
+    ready: bool
+    pid: int
+    active_requests: int
+    finished_requests: int
+    restarts: int
+
+
+@dataclass(frozen=True)
+class ServerStatus:
+    """A server's version, age and workers."""
+
+    version: str
+    uptime_seconds: float
+    workers: list[WorkerStatus]
+
+
+def encode_status(status: ServerStatus) -> op_service_pb2.GetStatusResponse:
+    return op_service_pb2.GetStatusResponse(**asdict(status))
+
+
+def decode_status(message: op_service_pb2.GetStatusResponse) -> ServerStatus:
+    workers = [
+        WorkerStatus(*(getattr(worker, field.name) for field in fields(WorkerStatus)))
+        for worker in message.workers
+    ]
+    return ServerStatus(message.version, message.uptime_seconds, workers)
+
+
+def encode_signature(signature: Signature) -> OpSignature:
+    message = OpSignature(name=signature.name, doc=signature.doc, variadic=signature.variadic)
+    for each in signature.inputs:
+        message.inputs.add(**asdict(each) | {"dtypes": map(encode_dtype, each.dtypes)})
+    for attr in signature.attrs:
+        message.attributes.add(
+            name=attr.name,
+            doc=attr.doc,
+            kind=attr.kind,
+            is_list=attr.is_list,
+            required=attr.required,
+            default_value=encode_attribute(attr.default),
+            choices=attr.choices,
+        )
+    for output in signature.outputs:
+        message.outputs.add(**asdict(output))
+    return message
+
+
+def decode_signature(message: OpSignature) -> Signature:
+    inputs = tuple(
+        Input(i.name, decode_dtypes(i.dtypes), i.doc, i.optional, i.own_dtype, i.is_size)
+        for i in message.inputs
+    )
+    attrs = tuple(
+        Attr(
+            a.name,
+            cast(Kind, a.kind),
+            a.doc,
+            decode_attribute(a.default_value),
+            a.required,
+            a.is_list,
+            tuple(a.choices),
+        )
+        for a in message.attributes
+    )
+    outputs = tuple(Output(output.name, output.doc) for output in message.outputs)
+    return Signature(message.name, message.doc, inputs, attrs, outputs, message.variadic)

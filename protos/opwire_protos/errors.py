@@ -1,0 +1,74 @@
+"""Errors to and from ``google.rpc.Status``."""
+
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+from google.rpc import code_pb2, error_details_pb2, status_pb2
+
+from opwire_ops import errors
+
+M = TypeVar("M", bound=Message)
+
+DETAILS_KEY = "grpc-status-details-bin"
+DOMAIN = "opwire"
+# The message goes into the trailers twice, escaped, and gRPC drops trailers above 8 KiB.
+_MAX_MESSAGE_BYTES = 1200
+_MAX_NODE_BYTES = 300
+
+_CLASSES: dict[int, type[errors.Error]] = {
+    code_pb2.INVALID_ARGUMENT: errors.InvalidArgument,
+    code_pb2.FAILED_PRECONDITION: errors.CannotInfer,
+    code_pb2.RESOURCE_EXHAUSTED: errors.ResourceExhausted,
+    code_pb2.UNAVAILABLE: errors.Unavailable,
+    code_pb2.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
+    code_pb2.UNAUTHENTICATED: errors.Unauthenticated,
+    code_pb2.DATA_LOSS: errors.DataLoss,
+}
+
+
+def _shortened(text: str, limit: int) -> str:
+    """`text` without its middle if it is too long, since the remedy comes last."""
+    raw = text.encode(errors="replace")
+    if len(raw) > limit:
+        raw = raw[: limit // 2] + b" ... " + raw[-limit // 2 + 5 :]
+    return raw.decode(errors="ignore")
+
+
+def encode_error(error: errors.Error) -> status_pb2.Status:
+    codes = (code for code, kind in _CLASSES.items() if isinstance(error, kind))
+    status = status_pb2.Status(
+        code=next(codes, code_pb2.INTERNAL), message=_shortened(str(error), _MAX_MESSAGE_BYTES)
+    )
+    info = error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN)
+    if error.node:
+        info.metadata["node"] = _shortened(error.node, _MAX_NODE_BYTES)
+    status.details.add().Pack(info)
+    return status
+
+
+def decode_error(details: bytes) -> errors.Error | None:
+    """The error in a serialized Status, or None if opwire did not write it."""
+    info = error_details_pb2.ErrorInfo()
+    try:
+        status = status_pb2.Status.FromString(details)
+        if not any(detail.Unpack(info) and info.domain == DOMAIN for detail in status.details):
+            return None
+    except DecodeError:
+        return None
+    is_shape = info.reason == errors.ShapeError.default_reason
+    kind = errors.ShapeError if is_shape else error_class(status.code)
+    return kind(status.message, info.reason, info.metadata.get("node"))
+
+
+def error_class(code: int) -> type[errors.Error]:
+    return _CLASSES.get(code, errors.Error)
+
+
+def parse(kind: type[M], serialized: bytes) -> M:
+    """A message from a peer, with a typed error if it is not one."""
+    try:
+        return kind.FromString(serialized)
+    except DecodeError:
+        raise errors.InvalidArgument(
+            f"the message is not a valid {kind.DESCRIPTOR.full_name}.", "BAD_MESSAGE"
+        ) from None

@@ -1,0 +1,83 @@
+"""Attributes and graphs to and from messages."""
+
+from collections.abc import Mapping
+from typing import cast
+
+from opwire_ops.attributes import Attrs, AttrValue, Item
+from opwire_ops.errors import InvalidArgument
+from opwire_ops.graph import Graph, Node
+from opwire_protos.specs import (
+    decode_size_expression,
+    decode_spec,
+    encode_expression,
+    encode_named_spec,
+)
+from opwire_protos.v1 import graph_pb2
+from opwire_protos.v1.graph_pb2 import Attribute
+
+
+def encode_attribute(value: AttrValue) -> Attribute:
+    match value:
+        case None:
+            return Attribute()
+        case bool():
+            return Attribute(bool_value=value)
+        case int():
+            return Attribute(int_value=value)
+        case float():
+            return Attribute(double_value=value)
+        case str():
+            return Attribute(string_value=value)
+        case tuple():
+            return Attribute(list_value=graph_pb2.AttributeList(items=map(encode_attribute, value)))
+        case _:
+            return Attribute(dim_value=encode_expression(value))
+
+
+def _decode_item(message: Attribute) -> Item:
+    kind = message.WhichOneof("kind")
+    if kind == "list_value":
+        raise InvalidArgument("list attributes do not nest. Give a flat list.", "BAD_ATTRIBUTE")
+    if kind == "dim_value":
+        return decode_size_expression(message.dim_value)
+    return cast(Item, kind and getattr(message, kind))
+
+
+def decode_attribute(message: Attribute) -> AttrValue:
+    if message.HasField("list_value"):
+        return tuple(map(_decode_item, message.list_value.items))
+    return _decode_item(message)
+
+
+def encode_attrs(attrs: Attrs) -> dict[str, Attribute]:
+    return {name: encode_attribute(value) for name, value in attrs.items()}
+
+
+def decode_attrs(messages: Mapping[str, Attribute]) -> dict[str, AttrValue]:
+    return {name: decode_attribute(message) for name, message in messages.items()}
+
+
+def encode_graph(graph: Graph) -> graph_pb2.Graph:
+    nodes = [
+        graph_pb2.Node(
+            op=node.op,
+            inputs=node.inputs,
+            attributes=encode_attrs(node.attrs),
+            outputs=node.outputs,
+            name=node.name,
+        )
+        for node in graph.nodes
+    ]
+    inputs = [encode_named_spec(name, spec) for name, spec in graph.inputs.items()]
+    return graph_pb2.Graph(inputs=inputs, nodes=nodes, outputs=graph.outputs)
+
+
+def decode_graph(message: graph_pb2.Graph) -> Graph:
+    inputs = {each.name: decode_spec(each.spec) for each in message.inputs}
+    if len(inputs) != len(message.inputs):
+        raise InvalidArgument("the graph is malformed: two inputs share a name.", "BAD_GRAPH")
+    nodes = [
+        Node(n.op, list(n.inputs), decode_attrs(n.attributes), list(n.outputs), n.name)
+        for n in message.nodes
+    ]
+    return Graph(inputs, nodes, list(message.outputs))

@@ -1,0 +1,1 @@
+"""Generated from protos/opwire/v1 by `make generate`."""
