@@ -60,7 +60,7 @@ class Builder:
         """Record an op with one output."""
         values = self._with_constants(op, op.bind_inputs(inputs))
         bound = op.bind_attrs(attrs)
-        [spec] = op.infer([value and value.spec for value in values], bound, self._ledger)
+        [spec] = op.infer([v.spec if v else None for v in values], bound, self._ledger)
         if op.decompose:
             return op.decompose(*values, **bound)
         name = f"%{len(self._nodes)}"
@@ -89,6 +89,7 @@ def decompose(op: Op, inputs: Sequence[Spec | None], attrs: Attrs) -> tuple[Grap
     """One call as a graph of primitives, with the Spec of each of its values."""
     builder = Builder()
     values = [
-        spec and builder.input(each.name, spec) for each, spec in zip(op.signature.inputs, inputs)
+        builder.input(each.name, spec) if spec else None
+        for each, spec in zip(op.signature.inputs, inputs)
     ]
     return builder.finish(builder.call(op, values, attrs)), builder.specs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -164,10 +164,14 @@ class Op:
             raise InvalidArgument(f"dtypes differ: {listed}. Cast them to one dtype.", "BAD_DTYPE")
 
 
+def unknown_op(name: object, known: Iterable[str]) -> InvalidArgument:
+    return InvalidArgument(
+        f"there is no op {quote(name)}.{suggestion(name, known)} `opwire ops` lists them all.",
+        "UNKNOWN_OP",
+    )
+
+
 def find_op(name: str) -> Op:
     if not isinstance(name, str) or name not in OPS:
-        raise InvalidArgument(
-            f"there is no op {quote(name)}.{suggestion(name, OPS)} `opwire ops` lists them all.",
-            "UNKNOWN_OP",
-        )
+        raise unknown_op(name, OPS)
     return OPS[name]

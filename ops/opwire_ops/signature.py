@@ -2,8 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from opwire_ops.attributes import Attr, AttrValue
+from opwire_ops.dtypes import ANY, FLOAT, INDEX, NUMBER, name_of
+from opwire_ops.spec import Spec
+
+_GROUPS = {
+    "any": ANY,
+    "any but bool": NUMBER,
+    "any float": FLOAT,
+    "any float, int32, int64": FLOAT + INDEX,
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,18 @@ class Input:
     optional: bool = False
     own_dtype: bool = False
     is_size: bool = False
+
+    @property
+    def type_name(self) -> str:
+        """Its dtypes in short: a group's name where one fits, else a list."""
+        groups = (name for name, group in _GROUPS.items() if set(group) == set(self.dtypes))
+        return next(groups, ", ".join(self.dtypes)) + ", optional" * self.optional
+
+    def describe(self, array: Any) -> Spec:
+        """What the shape rule is shown of an array given for this input."""
+        dtype = name_of(array.dtype)
+        holds_size = self.is_size and array.size == 1 and dtype in INDEX
+        return Spec.of(array.shape, dtype, (array.item(),) if holds_size else None)
 
 
 @dataclass(frozen=True)

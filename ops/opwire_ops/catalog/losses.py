@@ -154,7 +154,10 @@ def _packed_sizes(
         f"label_offsets must have {len(logits_offsets)} entries like logits_offsets",
         label_offsets,
     )
-    for name, spec, offsets in (("logits", logits, logits_offsets), ("label", label, label_offsets)):
+    for name, spec, offsets in (
+        ("logits", logits, logits_offsets),
+        ("label", label, label_offsets),
+    ):
         rises = bool(offsets) and offsets[0] == 0 and all(a <= b for a, b in pairwise(offsets))
         ctx.require_attr(rises, f"{name}_offsets must start at 0 and never fall", offsets)
         requirement = f"{name} must have as many rows as its last offset, {offsets[-1]}"

@@ -40,7 +40,8 @@ def slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
     firsts = [0] if _is_endless(start) else [size + start, 0] if _from_end(start) else [start]
     stops = [size] if _is_endless(end) else [size + end] if _from_end(end) else [size, end]
     span = minimum(*(stop - first for stop in stops for first in firsts))
-    step = min(step, _ENDLESS)
+    if _is_endless(step):
+        return minimum(maximum(0, span), 1)
     return maximum(0, (span + step - 1) // step)
 
 

@@ -297,7 +297,7 @@ def broadcast(*dims: Dim) -> Dim:
     """The size that `dims` broadcast to, given that they do: the one that is not 1, or else 1."""
     flat = dict.fromkeys(operand for dim in dims for operand in operands_of(dim, "broadcast"))
     kept = [dim for dim in flat if dim != 1]
-    numbers = [dim for dim in kept if isinstance(dim, int)]
+    numbers: list[Dim] = [dim for dim in kept if isinstance(dim, int)]
     if len(numbers) > 1:
         raise ShapeError(f"sizes {numbers[0]} and {numbers[1]} do not broadcast.")
     never_one = numbers or [dim for dim in kept if lowest(dim) > 1]

@@ -1,0 +1,34 @@
+"""Run tensor ops on another machine's CPU or GPU, and ask for their symbolic shapes.
+
+import numpy as np, opwire as ow
+
+with ow.connect() as client:
+    np.asarray(ow.lerp([0.0, 10.0], [10.0, 20.0], 0.5))
+    client.infer("swiglu", [ow.Spec(["B", "H"], "float32")])
+"""
+
+from opwire._array import Array as Array
+from opwire._array import asarray as asarray
+from opwire._array import call as call
+from opwire._array import evaluate as evaluate
+from opwire._array import fetch as fetch
+from opwire._client import Client as Client
+from opwire._client import connect as connect
+from opwire._functions import *  # noqa: F403
+from opwire_ops.errors import CannotInfer as CannotInfer
+from opwire_ops.errors import DataLoss as DataLoss
+from opwire_ops.errors import DeadlineExceeded as DeadlineExceeded
+from opwire_ops.errors import Error as Error
+from opwire_ops.errors import InvalidArgument as InvalidArgument
+from opwire_ops.errors import ResourceExhausted as ResourceExhausted
+from opwire_ops.errors import ShapeError as ShapeError
+from opwire_ops.errors import Unauthenticated as Unauthenticated
+from opwire_ops.errors import Unavailable as Unavailable
+from opwire_ops.inference import Constraint as Constraint
+from opwire_ops.inference import Inference as Inference
+from opwire_ops.inference import Symbol as Symbol
+from opwire_ops.spec import Spec as Spec
+from opwire_ops.symbolic import Expr as Expr
+from opwire_ops.version import VERSION as _VERSION
+
+__version__ = _VERSION

@@ -1,0 +1,5 @@
+import sys
+
+from opwire.cli import main
+
+sys.exit(main())

@@ -1,0 +1,76 @@
+"""One request and its reply on a Run stream, as bytes in and bytes out. Does no I/O."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, TypeAlias
+
+from opwire_ops.attributes import Attrs
+from opwire_ops.dtypes import HostArray
+from opwire_ops.errors import DataLoss, InvalidArgument
+from opwire_ops.graph import Graph
+from opwire_protos import chunks, tensors
+from opwire_protos.errors import parse
+from opwire_protos.graphs import encode_attrs, encode_graph
+from opwire_protos.v1.op_service_pb2 import ExecuteRequest, GraphRequest, RunRequest, RunResponse
+
+Progress: TypeAlias = Callable[[Literal["upload", "download"], int, int], None]
+
+
+def call_request(op: str, attrs: Attrs, outputs: Sequence[int], device: str) -> RunRequest:
+    request = ExecuteRequest(op=op, attributes=encode_attrs(attrs), outputs=outputs, device=device)
+    return RunRequest(execute=request)
+
+
+def graph_request(graph: Graph, device: str) -> RunRequest:
+    return RunRequest(graph=GraphRequest(graph=encode_graph(graph), device=device))
+
+
+class Exchange:
+    """Send `messages()`, and pass each reply to `receive` until it gives the outputs."""
+
+    def __init__(
+        self, request: RunRequest, inputs: Sequence[HostArray | None], progress: Progress | None
+    ) -> None:
+        body = request.execute if request.HasField("execute") else request.graph
+        self._payload = tensors.encode_tensors(inputs, body.inputs)
+        self._header = request.SerializeToString()
+        self._progress: Progress = progress or (lambda direction, done, total: None)
+        self._outputs: list[HostArray] = []
+        self._assembler: chunks.Assembler | None = None
+        self._download_size = 0
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether any of the reply has come."""
+        return self._assembler is not None
+
+    def messages(self) -> Iterator[bytes]:
+        yield self._header
+        sent, total = 0, tensors.payload_size(self._payload)
+        for parts in chunks.cut(self._payload):
+            sent += tensors.payload_size(parts)
+            self._progress("upload", sent, total)
+            yield chunks.encode_chunk(parts)
+
+    def receive(self, message: bytes) -> list[HostArray] | None:
+        try:
+            if self._assembler is None:
+                self._assembler = self._start(parse(RunResponse, message))
+            else:
+                chunk = chunks.decode_chunk(message)
+                self._assembler.feed(chunk or memoryview(parse(RunResponse, message).chunk))
+                total = self._download_size
+                self._progress("download", total - self._assembler.missing, total)
+        except InvalidArgument as error:
+            raise DataLoss(f"the server's reply is damaged: {error}") from None
+        return None if self._assembler.missing else self._outputs
+
+    def _start(self, response: RunResponse) -> chunks.Assembler:
+        if not response.HasField("result"):
+            raise InvalidArgument("it does not start with a result.")
+        payload: list[memoryview] = []
+        for position, tensor in enumerate(response.result.outputs):
+            if not (announced := tensors.decode_tensor(tensor, f"output {position}")):
+                raise InvalidArgument(f"output {position} is missing.")
+            self._outputs.append(tensors.make_array(announced, payload))
+        self._download_size = tensors.payload_size(payload)
+        return chunks.Assembler(payload)

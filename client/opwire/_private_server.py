@@ -1,0 +1,68 @@
+"""A server for one client, which never outlives it."""
+
+import os
+import selectors
+import subprocess
+import sys
+import weakref
+from collections.abc import Sequence
+
+from opwire_ops.errors import Unavailable
+from opwire_protos.addresses import parse_address
+
+# -P keeps files in the working directory from shadowing modules.
+SERVER_COMMAND = (sys.executable, "-P", "-m", "opwire_server")
+
+_START_SECONDS = 120
+_STOP_SECONDS = 5
+_running: "weakref.WeakSet[PrivateServer]" = weakref.WeakSet()
+
+
+class PrivateServer:
+    """The server ends when its standard input closes, which the system does even on SIGKILL."""
+
+    def __init__(self, flags: Sequence[str] = ()) -> None:
+        self._process = subprocess.Popen(
+            [*SERVER_COMMAND, "--private", *flags],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,  # Ctrl-C in a terminal is for the client.
+        )
+        _running.add(self)
+        try:
+            self.address = parse_address(self._announcement().partition(" listening on ")[2])
+        except BaseException:
+            self.stop()
+            raise
+
+    def _announcement(self) -> str:
+        assert self._process.stdout
+        with self._process.stdout as output, selectors.DefaultSelector() as selector:
+            selector.register(output, selectors.EVENT_READ)
+            while selector.select(_START_SECONDS) and (line := output.readline().decode()):
+                if " listening on " in line:
+                    return line
+        raise Unavailable("the private server did not start. Its reason is on standard error.")
+
+    def let_go(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def stop(self) -> None:
+        self.let_go()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+def _let_go_in_child() -> None:
+    """A forked child's copy of the pipe would keep the server alive after its client."""
+    for server in _running:
+        server.let_go()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_in_child)

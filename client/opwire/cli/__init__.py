@@ -1,0 +1,69 @@
+"""The `opwire` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from opwire._private_server import SERVER_COMMAND
+from opwire.cli import ops, run, shape, status
+from opwire_ops.errors import Error
+from opwire_ops.version import VERSION
+
+_EPILOG = """\
+examples:
+  opwire serve
+  opwire run swiglu x.npy --out y.npy
+  opwire shape pad 'float32[N,3]' --attr paddings=1,2,0,0
+  opwire ops warpctc
+
+`opwire COMMAND --help` says more."""
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "opwire",
+        description="Run tensor ops on a CPU or GPU server, and infer their symbolic shapes.",
+        epilog=_EPILOG,
+        formatter_class=layout,
+    )
+    parser.add_argument("--version", action="version", version=f"opwire {VERSION}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands.add_parser("serve", help="Run a server.")
+    for name, module in {"run": run, "shape": shape, "ops": ops, "status": status}.items():
+        command = commands.add_parser(
+            name,
+            help=module.DESCRIPTION.partition("\n")[0],
+            description=module.DESCRIPTION,
+            epilog=module.EPILOG,
+            formatter_class=layout,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(action=module.main)
+    return parser, commands.choices
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["serve"]:
+        os.execv(sys.executable, [*SERVER_COMMAND, *words[1:]])
+    parser, commands = _parsers()
+    if not words or words[0] not in commands:
+        parser.parse_args(words)
+        parser.print_help(sys.stderr)
+        return 2
+    options = commands[words[0]].parse_intermixed_args(words[1:])
+    try:
+        options.action(options)
+        sys.stdout.flush()
+    except (Error, MemoryError) as error:
+        print(f"opwire {words[0]}: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,93 @@
+"""Arguments that several commands share."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opwire._client import connect
+from opwire_ops.attributes import Attr
+from opwire_ops.errors import InvalidArgument, quote
+from opwire_ops.op import OPS, find_op
+from opwire_ops.signature import Signature
+
+ABSENT = ("-", "none", "null")
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def add_server(parser: argparse.ArgumentParser, otherwise: str) -> None:
+    parser.add_argument(
+        "--server",
+        metavar="ADDRESS",
+        default=os.environ.get("OPWIRE_SERVER") or None,
+        help=f"HOST:PORT or unix:PATH (default: $OPWIRE_SERVER, or else {otherwise})",
+    )
+
+
+def add_attrs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--attr",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an attribute, such as axis=-1, right=true or paddings=1,2,0,0; repeat for more",
+    )
+
+
+def find_signature(op: str, server: str | None) -> Signature:
+    if op not in OPS and server:  # It may be newer than we are.
+        with connect(server) as client:
+            for signature in client.ops():
+                if signature.name == op:
+                    return signature
+    return find_op(op).signature
+
+
+def split_list(text: str) -> list[str]:
+    """The items of ``a, min(b, c)``: commas inside parentheses do not count."""
+    items, depth = [""], 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character == "," and depth == 0:
+            items.append("")
+        else:
+            items[-1] += character
+    items = [item.strip() for item in items]
+    return items if items[-1] else items[:-1]
+
+
+def read_item(text: str) -> Any:
+    """A number, a truth value, null, or else the text itself."""
+    text = text.strip()
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    readers: tuple[Callable[[str], Any], ...] = (int, float)
+    for read in readers:
+        try:
+            return read(text)
+        except ValueError:
+            continue
+    return text.strip("'\"")
+
+
+def _read_value(text: str, declared: Attr | None) -> Any:
+    bracketed = re.fullmatch(r"\s*\[(.*)\]\s*|\s*\((.*,.*)\)\s*", text, re.S)
+    if bracketed:
+        return [*map(read_item, split_list(bracketed[1] or bracketed[2] or ""))]
+    items = [*map(read_item, split_list(text))]
+    is_list = len(items) != 1 or bool(declared and declared.is_list and items != [None])
+    return items if is_list else items[0]
+
+
+def read_attrs(signature: Signature, pairs: Sequence[str]) -> dict[str, Any]:
+    declared = {attr.name: attr for attr in signature.attrs}
+    attrs = {}
+    for pair in pairs:
+        name, equals, text = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise InvalidArgument(f"--attr takes NAME=VALUE, such as axis=0, not {quote(pair)}.")
+        if name in attrs:
+            raise InvalidArgument(f"--attr {name} is given twice. Keep one.")
+        attrs[name] = _read_value(text, declared.get(name))
+    return attrs

@@ -1,0 +1,68 @@
+"""The CPU, with a pool of threads for routines that release the GIL."""
+
+import importlib
+import platform
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opwire_kernels.cpu import machine
+from opwire_kernels.device import Device
+
+R = TypeVar("R")
+
+# Waking a thread takes about as long as touching this many elements.
+WORK_PER_THREAD = 1 << 17
+
+
+class CpuDevice(Device):
+    """Runs routines as plain NumPy, or as compiled loops over ranges on its own threads.
+
+    numba's ``parallel=True`` is avoided: it compiles slowly, and its only portable threading
+    layer ends the process when two requests enter it at once.
+    """
+
+    kind = "cpu"
+    xp = np
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or machine.usable_cores()
+        self.memory = machine.usable_memory()
+        self.description = (
+            f"{platform.machine()}, {self.threads} thread{'s' * (self.threads > 1)}, "
+            f"{self.memory / 2**30:.0f} GiB"
+        )
+        self._pool = ThreadPoolExecutor(max(self.threads - 1, 1), "kernel")
+
+    def prefers_tuned(self, work: int, threshold: int) -> bool:
+        if work < threshold:
+            return False
+        importlib.import_module("opwire_kernels.cpu.routines")
+        return True
+
+    def split(self, count: int, work: int) -> list[tuple[int, int]]:
+        """``range(count)`` cut into one range for each thread that `work` can keep busy."""
+        parts = max(min(self.threads, count, work // WORK_PER_THREAD), 1)
+        return list(pairwise(count * part // parts for part in range(parts + 1)))
+
+    def each(self, loop: Callable[..., R], parts: Sequence[Sequence[Any]], *args: Any) -> list[R]:
+        """``loop(*part, *args)`` for all `parts` at once."""
+        if len(parts) == 1:
+            return [loop(*parts[0], *args)]
+        others = [self._pool.submit(loop, *part, *args) for part in parts[1:]]
+        try:
+            results = [loop(*parts[0], *args)]
+            for part, future in zip(parts[1:], others):
+                # A part still queued behind another request's is quicker done here.
+                results.append(loop(*part, *args) if future.cancel() else future.result())
+            return results
+        except BaseException:
+            wait(others)  # They write through raw pointers to memory that is about to be freed.
+            raise
+
+    def spread(self, loop: Callable[..., R], count: int, work: int, *args: Any) -> list[R]:
+        """``loop(start, stop, *args)`` over ranges that cover ``range(count)``."""
+        return self.each(loop, self.split(count, work), *args)

@@ -1,0 +1,98 @@
+"""Single LLVM operations that numba has no spelling for."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+# Without the instructions, LLVM calls a float16 helper that the process may not have.
+CONVERTS_FLOAT16 = platform.machine() in ("aarch64", "arm64") or bool(
+    llvmlite.binding.get_host_cpu_features().get("f16c")
+)
+
+_SAME_WIDTH = {
+    types.float32: types.int32,
+    types.int32: types.float32,
+    types.float64: types.int64,
+    types.int64: types.float64,
+}
+
+
+def _emitting(result: Any, arguments: list[Any], emit: Callable[..., Any]) -> Any:
+    """An intrinsic's definition, from ``emit(builder, LLVM result type, *values)``."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(builder, context.get_value_type(result), *values)
+
+    return result(*arguments), generate
+
+
+def _pointer(_: Any, address: Any, element: Any) -> Any:
+    """An address as a pointer to `element`. Indexing it has no checks and no wraparound."""
+    result = types.CPointer(element.instance_type)
+    return _emitting(result, [types.int64, element], lambda b, to, at, _: b.inttoptr(at, to))
+
+
+def _reinterpret(_: Any, value: Any) -> Any:
+    """A float's bits as a signed integer, or the reverse."""
+    return _emitting(_SAME_WIDTH[value], [value], lambda b, to, x: b.bitcast(x, to))
+
+
+def _choose(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """A conditional expression with no branch."""
+    kind = types.unliteral(chosen)
+    return _emitting(kind, [types.boolean, kind, kind], lambda b, _, *xs: b.select(*xs))
+
+
+def _wrapping(_: Any, value: Any) -> Any:
+    """An integer as unsigned, since numba lets LLVM assume that signed ones never overflow."""
+    kind = types.uint64 if isinstance(value, types.Integer) else value
+    return _emitting(kind, [kind], lambda b, _, x: x)
+
+
+def _multiply_add(builder: Any, kind: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(kind, [kind] * 3)
+    return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [kind], signature), values)
+
+
+def _fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """``a * b + c``, in one instruction where there is one."""
+    return _emitting(a, [a, a, a], _multiply_add)
+
+
+def _polynomial(_: Any, x: Any, coefficients: Any) -> Any:
+    """Horner's rule, unrolled. The highest power's coefficient comes first."""
+
+    def emit(builder: Any, kind: Any, x: Any, values: Any) -> Any:
+        total = builder.extract_value(values, 0)
+        for position in range(1, len(coefficients)):
+            total = _multiply_add(builder, kind, total, x, builder.extract_value(values, position))
+        return total
+
+    return _emitting(x, [x, coefficients], emit)
+
+
+def _from_float16(_: Any, bits: Any) -> Any:
+    return _emitting(
+        types.float32, [types.uint16], lambda b, to, x: b.fpext(b.bitcast(x, ir.HalfType()), to)
+    )
+
+
+def _to_float16(_: Any, value: Any) -> Any:
+    return _emitting(
+        types.uint16, [types.float32], lambda b, to, x: b.bitcast(b.fptrunc(x, ir.HalfType()), to)
+    )
+
+
+pointer = intrinsic(_pointer)
+reinterpret = intrinsic(_reinterpret)
+choose = intrinsic(_choose)
+wrapping = intrinsic(_wrapping)
+fma = intrinsic(_fma)
+polynomial = intrinsic(_polynomial)
+from_float16 = intrinsic(_from_float16)
+to_float16 = intrinsic(_to_float16)

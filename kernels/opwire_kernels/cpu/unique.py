@@ -1,0 +1,164 @@
+"""Sorting and grouping on the CPU."""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from opwire_kernels.cpu.compiler import inlined, loop
+from opwire_kernels.cpu.device import CpuDevice
+from opwire_kernels.cpu.intrinsics import choose
+from opwire_kernels.device import Array, dtype_of
+from opwire_kernels.ops.unique import find_runs, stable_order, take_rows
+
+
+@inlined
+def _key(bits: Any, top: Any, infinity: Any) -> Any:
+    """`order_keys` for one item. `top` masks off the sign."""
+    magnitude = bits & top
+    as_float = choose(magnitude > infinity, infinity + 1, choose(bits < 0, -magnitude, magnitude))
+    return choose(infinity != 0, as_float, bits)
+
+
+@loop
+def _key_range(start: int, stop: int, items: Array, top: int, infinity: int) -> tuple[int, int]:
+    part = items[start:stop]
+    least = greatest = _key(part[0], top, infinity)
+    for i in range(len(part)):
+        key = _key(part[i], top, infinity)
+        least, greatest = min(least, key), max(greatest, key)
+    return least, greatest
+
+
+@loop
+def _pack(
+    start: int,
+    stop: int,
+    words: Array,
+    items: Array,
+    top: int,
+    infinity: int,
+    least: int,
+    shift: int,
+    index_bits: int,
+) -> None:
+    part, out = items[start:stop], words[start:stop]
+    for i in range(len(part)):
+        digit = (np.uint64(_key(part[i], top, infinity)) - np.uint64(least)) >> np.uint64(shift)
+        out[i] = digit << np.uint64(index_bits) | np.uint64(start + i)
+
+
+def _sort(device: CpuDevice, words: Array) -> None:
+    parts = [words]
+    while 2 * len(parts) <= len(device.split(len(words), len(words))):
+        device.each(lambda part: part.partition(len(part) // 2), [[part] for part in parts])
+        parts = [half for part in parts for half in np.split(part, [len(part) // 2])]
+    device.each(np.ndarray.sort, [[part] for part in parts])
+
+
+@stable_order.tuned("cpu")
+def _(device: CpuDevice, items: Array, infinity: int) -> Array:
+    """NumPy's unstable sort is vectorised, and far quicker than its stable one or its argsort.
+
+    Packing each position under its key makes it both. Keys that do not fit beside a position
+    take a second round, low digit first.
+    """
+    count, width = items.shape
+    if width > 1:
+        return stable_order.plain(device, items, infinity)
+    top, index_bits = int(np.iinfo(items.dtype).max), count.bit_length()
+    lows, highs = zip(*device.spread(_key_range, count, count, items[:, 0], top, infinity))
+    least, order = min(lows), None
+    for shift in range(0, max((max(highs) - least).bit_length(), 1), 64 - index_bits):
+        source = items if order is None else take_rows(device, items, order)
+        words = device.empty([count], "int64").view(np.uint64)
+        packing = (words, source[:, 0], top, infinity, least, shift, index_bits)
+        device.spread(_pack, count, count, *packing)
+        _sort(device, words)
+        words &= (1 << index_bits) - 1
+        moved = words.view(np.int64)
+        order = moved if order is None else take_rows(device, order[:, None], moved)[:, 0]
+    return order
+
+
+def _take(start: int, stop: int, out: Array, items: Array, rows: Array) -> None:
+    # The rows are in range. Any other mode would copy through a buffer.
+    np.take(items, rows[start:stop], axis=0, out=out[start:stop], mode="clip")
+
+
+@take_rows.tuned("cpu")
+def _(device: CpuDevice, items: Array, rows: Array) -> Array:
+    out = device.empty((len(rows), items.shape[1]), dtype_of(items))
+    device.spread(_take, len(rows), out.size, out, items, rows)
+    return out
+
+
+@inlined
+def _differ(a: Any, b: Any, top: Any, infinity: Any) -> Any:
+    as_floats = ((a != b) & ((a | b) & top != 0)) | (a & top > infinity)
+    return choose(infinity != 0, as_floats, a != b)
+
+
+@loop
+def _flag_starts(start: int, stop: int, flags: Array, items: Array, top: int, infinity: int) -> int:
+    width, first = items.shape[1], max(start, 1)
+    cells = items.reshape(-1)
+    before, here = cells[(first - 1) * width :], cells[first * width :]
+    out = flags[first:stop]
+    found = first - start
+    if width == 1:
+        for i in range(len(out)):
+            out[i] = _differ(before[i], here[i], top, infinity)
+            found += out[i]
+    else:
+        for i in range(len(out)):
+            out[i] = 0
+            for cell in range(i * width, (i + 1) * width):
+                if _differ(before[cell], here[cell], top, infinity):
+                    out[i] = 1
+                    found += 1
+                    break
+    return found
+
+
+@loop
+def _list_starts(start: int, flags: Array, starts: Array) -> None:
+    # As in compaction, a store that is then overwritten costs less than a branch.
+    read, written = np.uint64(start), np.uint64(0)
+    while written < np.uint64(len(starts)):
+        starts[written] = read
+        written += np.uint64(flags[read])
+        read += np.uint64(1)
+
+
+@loop
+def _number_runs(
+    start: int, stop: int, run: int, flags: Array, inverse: Array, order: Array | None
+) -> None:
+    for i in range(np.uint64(start), np.uint64(stop)):
+        run += flags[i]
+        if order is None:
+            inverse[i] = run
+        else:
+            inverse[np.uint64(order[i])] = run
+
+
+@find_runs.tuned("cpu")
+def _(
+    device: CpuDevice, items: Array, infinity: int, inverse: Array | None, order: Array | None
+) -> Array:
+    flags = device.empty([len(items)], "uint8")
+    flags[0] = 1
+    ranges = device.split(len(items), items.size)
+    found = device.each(_flag_starts, ranges, flags, items, np.iinfo(items.dtype).max, infinity)
+    places = list(accumulate(found, initial=0))
+    starts = device.empty([places[-1] + 1], "int64")
+    starts[-1] = len(items)
+
+    def finish(bounds: tuple[int, int], first: int, last: int) -> None:
+        _list_starts(bounds[0], flags, starts[first:last])
+        if inverse is not None:
+            _number_runs(*bounds, first - 1, flags, inverse, order)
+
+    device.each(finish, list(zip(ranges, places, places[1:])))
+    return starts

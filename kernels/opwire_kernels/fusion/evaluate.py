@@ -1,0 +1,83 @@
+"""Running a Fusion, and the copies, fills and casts that are the simplest ones."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opwire_kernels.device import Array, Device, bits_of, dtype_of
+from opwire_kernels.fusion.program import FORMULAS, Fusion, Instruction
+from opwire_kernels.routine import routine
+from opwire_ops import dtypes
+from opwire_ops.dtypes import FLOAT, HALF, INTEGER, HostArray, Scalar
+
+
+def _work(out: Array, fusion: Fusion, *_: object) -> int:
+    # NumPy copies as fast as any one thread can, so copies gain only from more threads.
+    return int(out.size if fusion.instructions else out.nbytes // 64)
+
+
+@routine(1 << 15, _work)
+def run_fusion(
+    device: Device,
+    out: Array,
+    fusion: Fusion,
+    inputs: Sequence[Array],
+    scalars: Sequence[HostArray],
+) -> None:
+    """Fill `out`, which may be strided, from `inputs` that broadcast to it."""
+    if not out.size:
+        return
+    registers = [*inputs, *scalars]
+    for op, operands, dtype in fusion.instructions:
+        values = [_widened(registers[operand]) for operand in operands]
+        result = _castable(values[0], dtype) if op == "astype" else FORMULAS[op].plain(*values)
+        registers.append(np.asarray(result).astype(dtypes.NUMPY[dtype], copy=False))
+    out[...] = registers[-1]
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(np.float32) if dtype_of(array) in HALF else array
+
+
+def _castable(array: Array, dtype: str) -> Array:
+    """`array`, changed where NumPy's cast to `dtype` would not be the one that astype promises."""
+    if dtype == "bfloat16":
+        return array.astype(np.float32)
+    if dtype_of(array) in FLOAT and dtype in INTEGER:
+        limits, wide = np.iinfo(dtype), array.astype(np.float64)
+        inside = np.where((wide > limits.min) & (wide < limits.max), wide, 0).astype(dtype)
+        return np.where(
+            wide >= limits.max, limits.max, np.where(wide <= limits.min, limits.min, inside)
+        )
+    return array
+
+
+def copy(device: Device, out: Array, source: Array) -> None:
+    """``out[...] = source``."""
+    bits = bits_of(source)
+    run_fusion(device, bits_of(out), Fusion((dtype_of(bits),)), [bits], ())
+
+
+def fill(device: Device, out: Array, value: Scalar) -> None:
+    """``out[...] = value``."""
+    bits = bits_of(dtypes.store([value], dtype_of(out))).reshape(())
+    run_fusion(device, bits_of(out), Fusion((), (dtype_of(bits),)), (), [bits])
+
+
+def contiguous(device: Device, array: Array) -> Array:
+    """`array` if it is C-contiguous, else a copy that is."""
+    if array.flags.c_contiguous:
+        return array
+    out = device.empty(array.shape, dtype_of(array))
+    copy(device, out, array)
+    return out
+
+
+def cast(device: Device, array: Array, dtype: str) -> Array:
+    """`array` as `dtype`, C-contiguous."""
+    if dtype_of(array) == dtype:
+        return contiguous(device, array)
+    out = device.empty(array.shape, dtype)
+    fusion = Fusion((dtype_of(array),), (), (Instruction("astype", (0,), dtype),))
+    run_fusion(device, out, fusion, [array], ())
+    return out

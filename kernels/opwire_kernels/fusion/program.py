@@ -1,0 +1,92 @@
+"""A fused elementwise computation, and its body as source text for numba or CUDA C."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opwire_ops.dtypes import FLOAT, HALF, INTEGER
+
+
+class Formula(NamedTuple):
+    """One primitive, for whole NumPy arrays and for one element.
+
+    `source` is both Python and C++: cpu/scalar_math.py and cuda/source/prelude.cuh define the
+    same names. `wrapping` makes integer overflow defined.
+    """
+
+    plain: Callable[..., Any]
+    source: str
+
+
+FORMULAS = {
+    "abs": Formula(np.abs, "magnitude({0})"),
+    "negative": Formula(np.negative, "-wrapping({0})"),
+    "exp": Formula(np.exp, "exp({0})"),
+    "log1p": Formula(np.log1p, "log1p({0})"),
+    "add": Formula(np.add, "wrapping({0}) + wrapping({1})"),
+    "subtract": Formula(np.subtract, "wrapping({0}) - wrapping({1})"),
+    "multiply": Formula(np.multiply, "wrapping({0}) * wrapping({1})"),
+    "divide": Formula(np.divide, "{0} / {1}"),
+    "maximum": Formula(np.maximum, "choose(({0} > {1}) | ({0} != {0}), {0}, {1})"),
+    "less": Formula(np.less, "{0} < {1}"),
+    "not_equal": Formula(np.not_equal, "{0} != {1}"),
+    "where": Formula(np.where, "choose({0} != 0, {1}, {2})"),
+}
+
+
+class Instruction(NamedTuple):
+    """``astype`` or one of `FORMULAS`, applied to registers, giving a register of `dtype`."""
+
+    op: str
+    operands: tuple[int, ...]
+    dtype: str
+
+
+class Fusion(NamedTuple):
+    """A computation on one element. It holds no shape and no value, so it can key a cache.
+
+    Registers are numbered through the inputs, the scalars and then the instructions. The last
+    one is the result.
+    """
+
+    inputs: tuple[str, ...]
+    scalars: tuple[str, ...] = ()
+    instructions: tuple[Instruction, ...] = ()
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """The dtype of each register."""
+        return (*self.inputs, *self.scalars, *(each.dtype for each in self.instructions))
+
+
+def storage_type(dtype: str) -> str:
+    """How generated code holds a dtype. Half types stay as bits between instructions."""
+    return "uint16" if dtype in HALF else "uint8" if dtype == "bool" else dtype
+
+
+def _conversion(operand: str, source: str, target: str) -> str:
+    if target == "bool":
+        return f"{operand} != 0"
+    if source in FLOAT and target in INTEGER:
+        limits = np.iinfo(target)  # C++ has no literal for the least int64.
+        return f"saturate(float64({operand}), {limits.min + 1} - 1, {limits.max})"
+    if (source, target) == ("float64", "float16"):
+        return f"round_to_odd({operand})"  # Else going through float32 would round twice.
+    return operand
+
+
+def assignments(fusion: Fusion) -> Iterator[str]:
+    """``r3 = float32(r1 + r2)`` and so on. No text from a request gets in here."""
+    dtypes = fusion.dtypes
+    first = len(dtypes) - len(fusion.instructions)
+    for register, (op, operands, dtype) in enumerate(fusion.instructions, first):
+        read = [f"from_{dtypes[r]}(r{r})" if dtypes[r] in HALF else f"r{r}" for r in operands]
+        if op == "astype":
+            value = _conversion(read[0], dtypes[operands[0]], dtype)
+        else:
+            value = FORMULAS[op].source.format(*read)
+        if dtype in HALF:
+            yield f"r{register} = to_{dtype}(float32({value}))"
+        else:
+            yield f"r{register} = {storage_type(dtype)}({value})"

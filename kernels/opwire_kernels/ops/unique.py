@@ -1,0 +1,119 @@
+"""unique and unique_consecutive.
+
+Floats are handled as their bits. Integer sorts are fast, exist for every width on every device,
+and leave the treatment of NaN and of the two zeros to us. A routine's `infinity` is the bit
+pattern of +inf, above which a magnitude is NaN, or 0 if the items really are integers.
+"""
+
+import math
+
+import numpy as np
+
+from opwire_kernels.device import Array, Device, bits_of, dtype_of
+from opwire_kernels.fusion.evaluate import cast, contiguous, run_fusion
+from opwire_kernels.fusion.program import Fusion, Instruction
+from opwire_kernels.kernel import Call, kernel
+from opwire_kernels.routine import routine
+from opwire_ops import catalog, dtypes
+
+
+def order_keys(items: Array, infinity: int) -> Array:
+    """Integers in the order of the items. The zeros tie, and so do the NaNs, at the top."""
+    if not infinity:
+        return items
+    top = np.iinfo(items.dtype).max
+    magnitude = items & top
+    return np.where(magnitude > infinity, top, np.where(items < 0, -magnitude, magnitude))
+
+
+@routine(1 << 13)
+def stable_order(device: Device, items: Array, infinity: int) -> Array:
+    """The permutation that sorts the rows of `items`, leaving ties in their order."""
+    keys = order_keys(items, infinity)
+    if keys.shape[1] == 1:
+        return np.argsort(keys[:, 0], kind="stable")
+    # With the sign flipped and the bytes big-endian, rows compare as byte strings do.
+    biased = (keys ^ np.iinfo(keys.dtype).min).astype(keys.dtype.newbyteorder(">"))
+    return np.argsort(biased.view(f"S{keys.shape[1] * keys.itemsize}")[:, 0], kind="stable")
+
+
+@routine(1 << 15, lambda items, rows: rows.size * items.shape[1])
+def take_rows(device: Device, items: Array, rows: Array) -> Array:
+    """``items[rows]``."""
+    return items[rows]
+
+
+@routine(1 << 15)
+def find_runs(
+    device: Device, items: Array, infinity: int, inverse: Array | None, order: Array | None
+) -> Array:
+    """Where each run of equal rows starts, and then the number of rows.
+
+    Also stores row `i`'s run number at ``inverse[order[i]]``, or with no order, ``inverse[i]``.
+    """
+    keys = order_keys(items, infinity)
+    differs = keys[1:] != keys[:-1]
+    if infinity:
+        differs |= keys[1:] > infinity
+    is_start = np.concatenate([[True], differs.any(axis=1), [True]])
+    if inverse is not None:
+        inverse[slice(None) if order is None else order] = np.cumsum(is_start[:-1]) - 1
+    return np.flatnonzero(is_start)
+
+
+def _group(
+    call: Call, x: Array, axis: int | None, dtype: str, *, sort: bool
+) -> tuple[Array | None, ...]:
+    """The kept items, their positions, the inverse and the counts."""
+    device = call.device
+    want_inverse, want_counts = call.wanted[-2:]
+    if axis is None:
+        x, axis = contiguous(device, x).reshape(x.size), 0
+    slices = device.xp.moveaxis(x, axis, 0)
+    count, width = len(slices), math.prod(slices.shape[1:])
+    if not count:
+        return x, *[device.empty([0], dtype)] * 3
+
+    if width:
+        items = bits_of(contiguous(device, slices)).reshape(count, width)
+    else:  # Slices with no elements are all equal.
+        items = device.zeros((count, 1), "int32")
+    infinity = 0
+    if width and dtype_of(x) in dtypes.FLOAT:
+        infinity = int(bits_of(dtypes.store([math.inf], dtype_of(x)))[0])
+
+    order = stable_order(device, items, infinity) if sort else None
+    if order is not None:
+        items = take_rows(device, items, order)
+    inverse = device.empty([count], dtype) if want_inverse else None
+    starts = find_runs(device, items, infinity, inverse, order)
+    firsts = starts[:-1]
+
+    kept_shape = (len(firsts), *slices.shape[1:])
+    if width:
+        kept = take_rows(device, items, firsts).view(x.dtype).reshape(kept_shape)
+    else:
+        kept = device.empty(kept_shape, dtype_of(x))
+    positions = None
+    if order is not None and call.wanted[1]:
+        positions = cast(device, take_rows(device, order[:, None], firsts)[:, 0], dtype)
+    counts = _differences(device, starts, dtype) if want_counts else None
+    return device.xp.moveaxis(kept, 0, axis), positions, inverse, counts
+
+
+def _differences(device: Device, starts: Array, dtype: str) -> Array:
+    steps = (Instruction("subtract", (0, 1), "int64"), Instruction("astype", (2,), dtype))
+    out = device.empty([len(starts) - 1], dtype)
+    run_fusion(device, out, Fusion(("int64", "int64"), (), steps), [starts[1:], starts[:-1]], ())
+    return out
+
+
+@kernel(catalog.search.unique)
+def unique(call: Call, x: Array, *, axis: int | None, dtype: str) -> tuple[Array | None, ...]:
+    return _group(call, x, axis, dtype, sort=True)
+
+
+@kernel(catalog.search.unique_consecutive)
+def unique_consecutive(call: Call, x: Array, *, axis: int | None, dtype: str) -> list[Array | None]:
+    kept, _, inverse, counts = _group(call, x, axis, dtype, sort=False)
+    return [kept, inverse, counts]

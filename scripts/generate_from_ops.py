@@ -1,0 +1,138 @@
+"""Generates the client's op functions and the op reference from the ops' declarations."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from generated_files import ROOT, write_or_check
+
+from opwire_ops.attributes import Attr
+from opwire_ops.op import OPS
+from opwire_ops.signature import Signature, format_default
+
+FUNCTIONS = ROOT / "client" / "opwire" / "_functions.py"
+REFERENCE = ROOT / "docs" / "ops.md"
+
+_ANNOTATIONS = {
+    "bool": "bool",
+    "int": "int",
+    "scalar": "float",
+    "str": "str",
+    "dtype": "DTypeLike",
+    "dim": "int",
+}
+
+_FUNCTIONS_HEADER = '''\
+"""One function for each op. `make generate` writes this file from the ops' declarations."""
+
+from collections.abc import Sequence
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from opwire._array import Array, call
+
+__all__ = {names}
+'''
+
+_REFERENCE_HEADER = """\
+# Ops
+
+<!-- `make generate` writes this page from the ops' declarations. -->
+
+Names, input order and attributes follow PaddlePaddle's, and primitives follow the Array API's.
+[Differences from Paddle](paddle.md) lists where the meanings part.
+
+A signature reads `op(inputs; attributes) -> outputs`. `name?` is an optional input, and an
+attribute with no default is required.
+
+- The dtypes are `float16`, `bfloat16`, `float32`, `float64`, `uint8`, `int8`, `int16`, `int32`,
+  `int64` and `bool`. Nothing is promoted: inputs that carry data share one dtype unless the op
+  says otherwise, and the output has it.
+- `float16` and `bfloat16` are computed in `float32` and rounded once, to nearest even.
+- Rank 0 and dims of size 0 are legal unless the op says otherwise. Negative axes count from the
+  end. Broadcasting is NumPy's. Ops never change their inputs.
+- A scalar attribute that is stored into an integer tensor is truncated toward zero, and is an
+  error if it does not fit. Integers stay exact to 64 bits.
+
+| Op | Summary |
+|---|---|
+{index}
+"""
+
+
+def parameter(attr: Attr) -> str:
+    kind = _ANNOTATIONS[attr.kind]
+    annotation = (f"Sequence[{kind}]" if attr.is_list else kind) + " | None" * attr.nullable
+    return f"{attr.name}: {annotation}" + ("" if attr.required else f" = {attr.default!r}")
+
+
+def docstring(signature: Signature) -> str:
+    arguments = [f"{i.name} ({i.type_name}): {i.doc}" for i in signature.inputs]
+    arguments += [f"{a.name}: {a.doc}" for a in signature.attrs]
+    results = [f"{o.name}: {o.doc}" for o in signature.outputs]
+    sections = [signature.doc]
+    for title, entries in (("Args", arguments), ("Returns", results)):
+        lines = (
+            textwrap.fill(entry, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+            for entry in entries
+        )
+        sections.append("\n".join([f"{title}:", *lines]))
+    return textwrap.indent('"""' + "\n\n".join(sections) + '\n"""', "    ")
+
+
+def function(signature: Signature) -> str:
+    parameters = [f"{i.name}: ArrayLike{' | None = None' * i.optional}" for i in signature.inputs]
+    if signature.attrs:
+        parameters += ["*", *map(parameter, signature.attrs)]
+    arguments = [repr(signature.name), *(each.name for each in signature.inputs)]
+    arguments += [f"{attr.name}={attr.name}" for attr in signature.attrs]
+    call = f"call({', '.join(arguments)})"
+    if signature.variadic:
+        result, body = "tuple[Array, ...]", f"return {call}"
+    elif len(signature.outputs) == 1:
+        result, body = "Array", f"return {call}[0]"
+    else:
+        names = ", ".join(output.name for output in signature.outputs)
+        result = f"tuple[{', '.join(['Array'] * len(signature.outputs))}]"
+        body = f"{names} = {call}\n    return {names}"
+    header = f"def {signature.name}({', '.join(parameters)}) -> {result}:"
+    return f"{header}\n{docstring(signature)}\n    {body}\n"
+
+
+def formatted(source: str) -> str:
+    command = [Path(sys.executable).with_name("ruff"), "format", f"--stdin-filename={FUNCTIONS}"]
+    return subprocess.run(command, input=source, text=True, capture_output=True, check=True).stdout
+
+
+def table(heading: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    cells = [heading, ("---",) * len(heading), *((f"`{name}`", *rest) for name, *rest in rows)]
+    return "\n".join("| " + " | ".join(c.replace("|", "\\|") for c in row) + " |" for row in cells)
+
+
+def section(signature: Signature) -> str:
+    def attr_row(attr: Attr) -> tuple[str, ...]:
+        default = "required" if attr.required else f"`{format_default(attr.default)}`"
+        return attr.name, ", ".join(attr.choices) or attr.type_name, default, attr.doc
+
+    tables = {
+        ("Input", "Dtypes", "Meaning"): [(i.name, i.type_name, i.doc) for i in signature.inputs],
+        ("Attribute", "Type", "Default", "Meaning"): [*map(attr_row, signature.attrs)],
+        ("Output", "Meaning"): [(o.name, o.doc) for o in signature.outputs],
+    }
+    parts = [f"## {signature.name}", f"`{signature}`", signature.doc]
+    return "\n\n".join([*parts, *(table(*each) for each in tables.items() if each[1])]) + "\n"
+
+
+def generate() -> dict[Path, str]:
+    signatures = [OPS[name].signature for name in sorted(OPS)]
+    functions = [_FUNCTIONS_HEADER.format(names=sorted(OPS)), *map(function, signatures)]
+    index = "\n".join(f"| [{s.name}](#{s.name}) | {s.summary} |" for s in signatures)
+    return {
+        FUNCTIONS: formatted("\n\n".join(functions)),
+        REFERENCE: "\n".join([_REFERENCE_HEADER.format(index=index), *map(section, signatures)]),
+    }
+
+
+if __name__ == "__main__":
+    write_or_check(generate(), __doc__)

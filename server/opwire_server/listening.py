@@ -1,0 +1,52 @@
+"""Binding the server's address, with a clear error when it cannot be had."""
+
+import errno
+import os
+import socket
+
+import grpc
+
+from opwire_ops.errors import Unavailable
+from opwire_protos.addresses import Address
+
+
+def check_free(address: Address) -> None:
+    """gRPC would take over a live Unix socket, and be content with one of a name's addresses."""
+    try:
+        if address.port is None:
+            _check_path(address.host)
+        else:
+            _check_port(address.host.strip("[]"), address.port)
+    except OSError as error:
+        advice = "Stop what is using it, or choose" if error.errno == errno.EADDRINUSE else "Choose"
+        raise Unavailable(
+            f"cannot listen on {address}: {(error.strerror or str(error)).lower()}. "
+            f"{advice} another address with --listen."
+        ) from None
+
+
+def _check_path(path: str) -> None:
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(path) == 0:
+            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+
+
+def _check_port(host: str, port: int) -> None:
+    for family, kind, _, _, target in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(target)
+        except OSError as error:
+            # localhost may name ::1 on a machine without IPv6.
+            if error.errno == errno.EADDRINUSE or family == socket.AF_INET:
+                raise
+
+
+def bind(server: grpc.aio.Server, address: Address) -> Address:
+    """The address that was bound, with the port that the system chose for port 0."""
+    try:
+        port = server.add_insecure_port(str(address))
+    except RuntimeError:
+        raise Unavailable(f"cannot listen on {address}. Choose another with --listen.") from None
+    return address if address.port is None else Address(address.host, port)

@@ -1,0 +1,130 @@
+"""The front's handle on one worker process, which it replaces if it dies."""
+
+import asyncio
+import logging
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from opwire_ops.errors import Unavailable
+from opwire_protos.descriptions import WorkerStatus
+from opwire_server.link import FrontEnd
+
+log = logging.getLogger("opwire.front")
+
+_MAX_REQUESTS = 64  # Each takes one of the worker's threads. Others wait their turn.
+_SOCKET_BUFFER = 2 << 20
+_RESTART_WAIT = 10.0
+
+
+class WorkerProcess:
+    def __init__(self, name: str, threads: int | None, on_change: Callable[[], None]) -> None:
+        self.name = name
+        self.active = 0
+        self.ready = asyncio.Event()
+        self._threads, self._on_change = threads, on_change
+        self._description = ""
+        self._finished = self._restarts = 0
+        self._turns = asyncio.Semaphore(_MAX_REQUESTS)
+        self._idle: list[FrontEnd] = []
+        self._process: asyncio.subprocess.Process | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Returns when the worker can take requests, and raises Unavailable if it cannot start."""
+        await self._spawn()
+        self._supervisor = asyncio.create_task(self._supervise())
+
+    async def _spawn(self) -> None:
+        self._control, theirs = socket.socketpair()
+        self._control.setblocking(False)
+        with theirs:
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "opwire_server.worker"),
+                *(self.name, str(theirs.fileno()), str(self._threads or 0)),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the front, which drains first.
+            )
+        greeting = await asyncio.get_running_loop().sock_recv(self._control, 4096)
+        text = greeting[1:].decode(errors="replace")
+        if not greeting.startswith(b"+"):
+            self._control.close()
+            await self._process.wait()
+            raise Unavailable(f"the {self.name} worker failed to start: {text or 'it crashed'}")
+        self._description = text
+        self.ready.set()
+        self._on_change()
+
+    async def _supervise(self) -> None:
+        while self._process:
+            status = await self._process.wait()
+            log.error("The %s worker ended with status %d. Replacing it.", self.name, status)
+            self._disconnect()
+            self._restarts += 1
+            try:
+                await self._spawn()
+            except (Unavailable, OSError) as error:
+                log.error("%s", error)
+                await asyncio.sleep(1)
+
+    def _disconnect(self) -> None:
+        self.ready.clear()
+        self._on_change()
+        self._control.close()
+        while self._idle:
+            self._idle.pop().close()
+
+    async def stop(self) -> None:
+        if self._supervisor:
+            self._supervisor.cancel()
+        if self._process:
+            self._disconnect()
+            try:
+                await asyncio.wait_for(self._process.wait(), 2)
+            except TimeoutError:
+                self._process.kill()
+                await self._process.wait()
+
+    def _connect(self) -> FrontEnd:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            for end in (ours, theirs):
+                with suppress(OSError):
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+        return FrontEnd(ours)
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[FrontEnd]:
+        """A connection for one request. Leaving by an exception cancels the request."""
+        link = None
+        self.active += 1
+        try:
+            async with self._turns:
+                if not self.ready.is_set():
+                    await asyncio.wait_for(self.ready.wait(), _RESTART_WAIT)
+                link = self._idle.pop() if self._idle else self._connect()
+                generation = self._restarts
+                yield link
+                if generation == self._restarts:
+                    self._idle.append(link)
+                    link = None
+        except OSError:
+            raise Unavailable(
+                f"the {self.name} worker died, perhaps for lack of memory, and is being replaced. "
+                "Try again.",
+                "WORKER_LOST",
+            ) from None
+        finally:
+            self.active -= 1
+            self._finished += 1
+            if link:
+                link.close()
+
+    def status(self) -> WorkerStatus:
+        pid = self._process.pid if self._process else 0
+        counts = (self.active, self._finished, self._restarts)
+        return WorkerStatus(self.name, self._description, self.ready.is_set(), pid, *counts)

@@ -1,0 +1,91 @@
+"""The server's workers: which ones to start, and which one gets a request."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Sequence
+
+from opwire_kernels.discovery import Gpus, find_gpus
+from opwire_ops.errors import InvalidArgument, Unavailable, quote
+from opwire_server.link import SHAPES
+from opwire_server.worker_process import WorkerProcess
+
+log = logging.getLogger("opwire.front")
+
+_DEVICE = re.compile(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?")
+
+
+def _check_spelling(device: str) -> None:
+    if not _DEVICE.fullmatch(device):
+        raise InvalidArgument(
+            f"{quote(device)} is not a device. Use cpu, cuda, or cuda:0, cuda:1 and so on.",
+            "NO_SUCH_DEVICE",
+        )
+
+
+def _choose(requested: Sequence[str], gpus: Gpus) -> list[str]:
+    chosen: list[str] = []
+    for device in requested:
+        _check_spelling(device)
+        if device != "cpu" and (not gpus.names or device not in ("cuda", *gpus.names)):
+            why = gpus.why_none or f"its GPUs are {', '.join(gpus.names)}"
+            raise InvalidArgument(f"this server cannot use {device}: {why}.", "NO_SUCH_DEVICE")
+        chosen += gpus.names if device == "cuda" else [device]
+    return list(dict.fromkeys(chosen))
+
+
+class Workers:
+    """`devices` is None for the CPU and every GPU that works."""
+
+    def __init__(self, devices: Sequence[str] | None, shapes: bool, threads: int | None) -> None:
+        wants_gpus = devices is None or any(device != "cpu" for device in devices)
+        gpus = find_gpus() if wants_gpus else Gpus((), "it was not started with one")
+        names = ["cpu", *gpus.names] if devices is None else _choose(devices, gpus)
+        self._optional = gpus.names if devices is None else ()
+        self._why_no_gpu = gpus.why_none
+        self.changed = asyncio.Event()
+        self.all = {
+            name: WorkerProcess(name, threads, self.changed.set)
+            for name in [*names, *[SHAPES] * shapes]
+        }
+
+    @property
+    def devices(self) -> list[WorkerProcess]:
+        return [worker for name, worker in self.all.items() if name != SHAPES]
+
+    async def start(self) -> None:
+        starts = (worker.start() for worker in self.all.values())
+        for name, failure in zip(
+            list(self.all), await asyncio.gather(*starts, return_exceptions=True)
+        ):
+            if isinstance(failure, Unavailable) and name in self._optional:
+                log.warning("Serving without %s: %s", name, failure)
+                self._why_no_gpu = str(failure)
+                del self.all[name]
+            elif failure:
+                raise failure
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(worker.stop() for worker in self.all.values()))
+
+    def for_device(self, device: str) -> WorkerProcess:
+        """The worker for a request's `device`. A GPU is never swapped for the CPU."""
+        if device != SHAPES and device in self.all:
+            return self.all[device]
+        if device:
+            _check_spelling(device)
+        gpus = [worker for worker in self.devices if worker.name != "cpu"]
+        if gpus and device in ("", "cuda"):
+            return min(gpus, key=lambda worker: (not worker.ready.is_set(), worker.active))
+        if not device and "cpu" in self.all:
+            return self.all["cpu"]
+        if not self.devices:
+            raise Unavailable("this server only infers shapes, and runs no ops.", "NO_SUCH_SERVICE")
+        why = f": {self._why_no_gpu}" if device != "cpu" and not gpus else ""
+        names = " or ".join(worker.name for worker in self.devices)
+        raise InvalidArgument(f"the server has no {device}{why}. Use {names}.", "NO_SUCH_DEVICE")
+
+    def for_shapes(self) -> WorkerProcess:
+        if SHAPES not in self.all:
+            raise Unavailable("this server only runs ops, and infers no shapes.", "NO_SUCH_SERVICE")
+        return self.all[SHAPES]

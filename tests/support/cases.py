@@ -1,0 +1,87 @@
+"""The case tables, and how results are compared."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opwire import InvalidArgument
+from opwire_ops.dtypes import FLOAT, NUMPY
+from support import reference
+
+ROOT = Path(__file__).parents[2]
+
+
+def load(*names):
+    lines = (line for name in names for line in (ROOT / "tests/data" / name).open())
+    return [json.loads(line) for line in lines]
+
+
+VALUE_CASES = load("values.jsonl", "reports.jsonl")
+SHAPE_CASES = load("shapes.jsonl")
+
+
+def each_case(cases):
+    return pytest.mark.parametrize("case", cases, ids=[case["id"] for case in cases])
+
+
+def numbers(value):
+    if isinstance(value, list):
+        return [numbers(item) for item in value]
+    return float(value) if value in ("nan", "inf", "-inf") else value
+
+
+def array_of(tensor):
+    if tensor is None:
+        return None
+    dtype = tensor["dtype"]
+    flat = np.array(numbers(tensor["data"]), "float64" if dtype in FLOAT else dtype)
+    return flat.astype(NUMPY[dtype]).reshape(tensor["shape"])
+
+
+def arguments(case):
+    """A value case's inputs and attributes."""
+    attrs = {name: numbers(value) for name, value in case["attrs"].items()}
+    return [array_of(tensor) for tensor in case["inputs"]], attrs
+
+
+def assert_same(got, want, rtol=0.0, atol=0.0, note=""):
+    """Compare two lists of arrays. NaN equals NaN."""
+    assert len(got) == len(want), note
+    for actual, expected in zip(got, want):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), note
+        if actual.dtype.name in FLOAT:
+            wide = (each.astype(np.float64) for each in (actual, expected))
+            np.testing.assert_allclose(*wide, rtol, atol, equal_nan=True, err_msg=str(note))
+        else:
+            np.testing.assert_array_equal(actual, expected, err_msg=str(note))
+
+
+def check_case(case, execute):
+    """`execute(op, inputs, attrs)` must give the case's outputs, or refuse it by name."""
+    if "error" in case:
+        with pytest.raises(InvalidArgument, match=case["op"]):
+            execute(case["op"], *arguments(case))
+    else:
+        want = [array_of(tensor) for tensor in case["outputs"]]
+        assert_same(execute(case["op"], *arguments(case)), want, case["rtol"], case["atol"])
+
+
+_ROUNDING = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1e-5, "float64": 1e-11}
+_ARITHMETIC = ("lerp", "swiglu", "sigmoid_cross_entropy_with_logits", "warpctc", "sum")
+
+
+def tolerance(op, outputs):
+    """rtol and atol. Ops that only move or compare elements must be exact."""
+    rounding = _ROUNDING.get(outputs[0].dtype.name, 0) if op in _ARITHMETIC else 0
+    return rounding, min(rounding, 1e-5)
+
+
+def run_reference(op, inputs, attrs):
+    def held(array):
+        name = array.dtype.name
+        return reference.T(name, array.astype(np.float32) if name == "bfloat16" else array)
+
+    outputs = reference.run(op, [None if a is None else held(a) for a in inputs], attrs)
+    return [np.asarray(each.a).astype(NUMPY[each.dtype]) for each in outputs]

@@ -1,0 +1,56 @@
+"""Devices in the test's own process, for comparing the forms of a kernel."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from opwire import InvalidArgument, Spec
+from opwire_kernels.cpu.device import CpuDevice
+from opwire_kernels.executor import run_graph
+from opwire_ops.graph import graph_of_call
+from support.cases import assert_same, tolerance
+
+
+class PlainCpu(CpuDevice):
+    def prefers_tuned(self, work, threshold):
+        return False
+
+
+class TunedCpu(CpuDevice):
+    """Uses compiled routines and all of its threads, however small the input."""
+
+    def prefers_tuned(self, work, threshold):
+        return super().prefers_tuned(threshold, threshold)
+
+    def split(self, count, work):
+        return super().split(count, 2**40)
+
+
+PLAIN, TUNED = PlainCpu(1), TunedCpu(3)
+
+
+def execute(device, op, inputs, attrs, outputs=()):
+    specs = [None if a is None else Spec(a.shape, a.dtype) for a in inputs]
+    arrays = [device.upload(np.array(a, order="C")) for a in inputs if a is not None]
+    results = run_graph(device, graph_of_call(op, specs, attrs, outputs), arrays)
+    return [device.download(result) for result in results]
+
+
+def executor(device):
+    return functools.partial(execute, device)
+
+
+def assert_matches_plain(device, op, inputs, attrs):
+    """`device` must give what the plain CPU routines give, or the very same error."""
+    try:
+        want = execute(PLAIN, op, inputs, attrs)
+    except InvalidArgument as error:
+        message = str(error)
+    else:
+        got = execute(device, op, inputs, attrs)
+        assert_same(got, want, *tolerance(op, want), note=(op, inputs, attrs))
+        return
+    with pytest.raises(InvalidArgument) as caught:
+        execute(device, op, inputs, attrs)
+    assert str(caught.value) == message

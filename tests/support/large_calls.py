@@ -1,0 +1,109 @@
+"""Calls of any size `n`, each of which leans on one tuned routine."""
+
+import numpy as np
+
+from opwire_ops.dtypes import NUMPY
+
+
+def normal(rng, shape, dtype="float32"):
+    return (rng.standard_normal(shape) * 3).astype(NUMPY[dtype])
+
+
+def awkward(rng, shape, dtype):
+    """Floats with many ties, both zeros, both infinities and NaNs of both signs."""
+    pool = np.r_[rng.standard_normal(50), 0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1e-40]
+    return rng.choice(pool, shape).astype(NUMPY[dtype])
+
+
+def runs(rng, n):
+    return np.repeat(rng.integers(-3, 3, n), rng.integers(1, 4, n))[:n]
+
+
+def ctc(rng, n, dtype):
+    logits, width = normal(rng, (n, 3, 70), dtype), 150
+    logits[:, 0, 69] = -np.inf
+    label = rng.integers(1, 69, (3, width), "int32")
+    label[1] = label[1] % 3 + 1
+    lengths = np.minimum([n // 2, n // 3, 0], width)
+    return "warpctc", [logits, label, np.array([n, n - n // 4, n // 2]), lengths], {}
+
+
+def unpool(rng, n):
+    shape = (1, 3, 1, 1, n)
+    inputs = [normal(rng, shape), rng.integers(0, 2 * n, shape)]
+    return "unpool3d", inputs, {"ksize": [1, 1, 2], "strides": [1, 1, 2]}
+
+
+def sigmoid_loss(rng, n):
+    label = rng.choice(np.float32([0, 0.3, 1, -100]), n)
+    inputs = [normal(rng, n) * 10, label, rng.random(n, "float32")]
+    return "sigmoid_cross_entropy_with_logits", inputs, {"normalize": True}
+
+
+def set_value(rng, n):
+    region = {"axes": [1, 0], "starts": [-1, 1], "ends": [-99, 2**40], "steps": [-2, 1]}
+    return "set_value_with_tensor", [normal(rng, (n, 6)), normal(rng, 3)], region
+
+
+LARGE_CALLS = {
+    "run_fusion/lerp": lambda r, n: ("lerp", [normal(r, n), normal(r, n), normal(r, ())], {}),
+    "run_fusion/lerp_broadcast": lambda r, n: (
+        "lerp",
+        [normal(r, (n, 1, 5), "float16"), normal(r, (3, 1), "float16"), normal(r, (n, 3, 5))],
+        {},
+    ),
+    "run_fusion/swiglu": lambda r, n: ("swiglu", [normal(r, (n, 48), "bfloat16")], {}),
+    "run_fusion/sigmoid_loss": sigmoid_loss,
+    "run_fusion/pad": lambda r, n: (
+        "pad",
+        [normal(r, (n, 7), "float64")],
+        {"paddings": [1, 2, 3, 1]},
+    ),
+    "run_fusion/expand_as": lambda r, n: (
+        "expand_as",
+        [normal(r, (n, 1)), np.zeros((2, n, 8))],
+        {},
+    ),
+    "run_fusion/set_value": set_value,
+    "fill_prefixes/float": lambda r, n: (
+        "sequence_mask",
+        [awkward(r, n, "float32") * 9],
+        {"max_len": 24, "out_dtype": "bfloat16"},
+    ),
+    "mark_classes/int32": lambda r, n: (
+        "one_hot",
+        [r.integers(0, 9, n, "int32")],
+        {"num_classes": 9},
+    ),
+    "compress/half": lambda r, n: ("masked_select", [normal(r, n), r.random(n) < 0.5], {}),
+    "search_rows/flat": lambda r, n: (
+        "searchsorted",
+        [np.sort(awkward(r, 1000, "float32")), awkward(r, n, "float32")],
+        {"right": True},
+    ),
+    "search_rows/batched": lambda r, n: (
+        "searchsorted",
+        [np.sort(r.integers(0, 20, (n, 9))), r.integers(0, 20, (n, 3))],
+        {},
+    ),
+    "scatter_last/repeats": unpool,
+    "stable_order/wide_keys": lambda r, n: (
+        "unique",
+        [r.choice(np.r_[r.integers(-(2**63), 2**63 - 1, 500), -(2**63), 2**63 - 1, 0, 1], n)],
+        {},
+    ),
+    "stable_order/float64": lambda r, n: ("unique", [awkward(r, n, "float64")], {}),
+    "stable_order/bfloat16": lambda r, n: (
+        "unique",
+        [awkward(r, n, "bfloat16")],
+        {"dtype": "int32"},
+    ),
+    "take_rows/slices": lambda r, n: ("unique", [r.integers(-2, 2, (3, n), "int32")], {"axis": 1}),
+    "find_runs/int64": lambda r, n: ("unique_consecutive", [runs(r, n)], {}),
+    "ctc/float32": lambda r, n: ctc(r, n, "float32"),
+    "ctc/float64": lambda r, n: ctc(r, n, "float64"),
+}
+
+
+def large_call(name, n):
+    return LARGE_CALLS[name](np.random.default_rng(n), n)

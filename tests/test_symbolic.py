@@ -1,0 +1,165 @@
+"""Dims and conditions against Python's own arithmetic."""
+
+import contextlib
+import itertools
+import random
+
+import pytest
+import sympy
+
+import opwire as ow
+from opwire_ops.inference import Ledger
+from opwire_ops.symbolic import parse_condition, parse_dim
+from opwire_ops.symbolic.dims import lowest
+from opwire_protos.specs import decode_dim, encode_dim
+from support.expressions import evaluate
+
+BINDINGS = [{"A": a, "B": b} for a, b in itertools.product([0, 1, 2, 3, 7, 12], repeat=2)]
+
+
+def random_dim(rng, depth=3):
+    if depth == 0 or rng.random() < 0.15:
+        return rng.choice(["A", "B", "A", "B", "0", "1", "2", "5", "-3"])
+    a, b = random_dim(rng, depth - 1), random_dim(rng, depth - 1)
+    k = rng.choice([1, 2, 3, 4, 6, -2])
+    forms = [f"({a} {sign} {b})" for sign in ("+", "+", "-", "-", "*", "//", "%")]
+    forms += [f"{name}({a}, {b})" for name in ("min", "max", "min", "max", "broadcast")]
+    return rng.choice(
+        [*forms, f"({a} // {k})", f"{a} // {k}", f"({a} % {k})", f"{k} * {a}", f"-{a}"]
+    )
+
+
+def random_condition(rng, depth=2):
+    sign = rng.choice(["==", "!=", "<", "<=", ">", ">="])
+    text = f"{random_dim(rng, depth)} {sign} {random_dim(rng, depth - 1)}"
+    if rng.random() < 0.3:
+        return f"({text} {rng.choice(['and', 'or'])} {random_condition(rng, depth)})"
+    return text
+
+
+def values_of(text):
+    """The bindings under which Python can evaluate `text`, each with its value."""
+    for binding in BINDINGS:
+        with contextlib.suppress(ArithmeticError):
+            yield binding, evaluate(text, binding)
+
+
+def parsed(parse, text):
+    try:
+        return parse(text)
+    except ow.InvalidArgument:
+        assert " or " in text or " and " in text or not list(values_of(text)), text
+        return None
+
+
+def test_the_normal_form_keeps_values_and_bounds():
+    rng = random.Random(1)
+    for _ in range(1500):
+        text = random_dim(rng)
+        if (dim := parsed(parse_dim, text)) is None:
+            continue
+        again, low, high = parse_dim(str(dim)), lowest(dim), -lowest(-dim)
+        assert again == dim == decode_dim(encode_dim(dim)), text
+        for binding, value in values_of(text):
+            assert evaluate(dim, binding) == value, (text, dim, binding)
+            assert low <= value <= high, (text, binding)
+
+
+def test_conditions_keep_their_truth():
+    rng = random.Random(2)
+    for _ in range(1000):
+        text = random_condition(rng)
+        if (condition := parsed(parse_condition, text)) is None:
+            continue
+        for binding, truth in values_of(text):
+            assert evaluate(condition, binding) == truth, (text, condition, binding)
+        if not isinstance(condition, bool):
+            assert parse_condition(str(condition)) == condition, text
+
+
+def test_the_ledger_drops_only_what_follows_and_refuses_only_what_cannot_hold():
+    rng, refused, dropped = random.Random(3), 0, 0
+    sides = ["A", "B", "A + B", "2 * A", "A - B", "A // 2", "B % 2", "min(A, B)", "1", "3", "7"]
+    for _ in range(800):
+        texts = [rng.choice([" == ", " <= "]).join(rng.sample(sides, 2)) for _ in range(3)]
+        solutions = [b for b in BINDINGS if all(evaluate(text, b) for text in texts)]
+        ledger = Ledger()
+        if all(ledger.admit(parse_condition(text), "", "") for text in texts):
+            dropped += len(ledger.constraints) < 3
+            assert [b for b in BINDINGS if all(c.holds(b) for c in ledger.constraints)] == solutions
+        else:
+            refused += 1
+            assert not solutions, texts
+    assert min(refused, dropped) > 50
+
+
+@pytest.mark.parametrize(
+    ("text", "short"),
+    [
+        ("1 + N + 2", "N + 3"),
+        ("(A + B) * (A - B)", "A * A - B * B"),
+        ("-N + 5", "5 - N"),
+        ("(4 * N + 6) // 2", "2 * N + 3"),
+        ("(((H + 1) // 2 + 1) // 2 + 7) // 8", "(H + 31) // 32"),
+        ("(6 * N + 7) % 3", "1"),
+        ("2 * (N // 2)", "2 * (N // 2)"),
+        ("min(N, N + 1, N // 2)", "N // 2"),
+        ("max(N, 0)", "N"),
+        ("max(min(N, 4), 9)", "9"),
+        ("broadcast(1, N, N)", "N"),
+        ("broadcast(N, 4)", "4"),
+        ("größe * 2", "2 * größe"),
+    ],
+)
+def test_short_forms(text, short):
+    assert str(parse_dim(text)) == short
+
+
+def test_chained_comparisons():
+    assert str(parse_condition("1 <= N < 9")) == "N >= 1 and N <= 8"
+
+
+def test_sympy_export():
+    dim = parse_dim("broadcast(A, B) + max(A - 3, 0) // 2 + B % 4")
+    a, b = sympy.symbols("A B", integer=True, nonnegative=True)
+    for binding, value in values_of(str(dim)):
+        assert dim.to_sympy().subs({a: binding["A"], b: binding["B"]}) == value
+        assert dim.evaluate(binding) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "found the end"),
+        ("N / 2", "Use //"),
+        ("N ** 2", "as a product"),
+        ("1.5", "found '.'"),
+        ("batch size", "expected an operator"),
+        ("(N", "expected '\\)'"),
+        ("N // 0", "by zero"),
+        ("N > 1", "a condition stands where a size"),
+        ("lambda", "cannot name a size"),
+        ("__import__('os').getpid()", "expected an operator"),
+        ("9" * 30, "whole number"),
+        ("(" * 5000 + "N" + ")" * 5000, "nests more"),
+        ("-" * 9000 + "N", "nests more"),
+        ("*".join(f"(a{n} + b{n})" for n in range(40)), "multiplies out"),
+        ("*".join(["4611686018427387904"] * 500), "64 bits"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_text(text, message):
+    with pytest.raises(ow.InvalidArgument, match=message):
+        parse_dim(text)
+
+
+def test_random_text_is_read_or_refused():
+    rng, read = random.Random(4), 0
+    words = [*"()()+-*%,<N2", "//", "==", "min(", "broadcast(", " and ", "M", " ", "é", "²", "\0"]
+    for _ in range(20_000):
+        text = "".join(rng.choices(words, k=rng.randint(1, 7)))
+        with contextlib.suppress(ow.InvalidArgument):
+            dim = parse_dim(text)
+            assert parse_dim(str(dim)) == dim
+            read += 1
+    assert read > 500

@@ -1,0 +1,126 @@
+"""The CPU's tuned routines against their plain forms."""
+
+import bisect
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from opwire_kernels.cpu import routines as _registers_forms  # noqa: F401
+from opwire_kernels.cpu.device import CpuDevice
+from opwire_kernels.routine import ROUTINES
+from support.cases import VALUE_CASES, assert_same, check_case, each_case
+from support.devices import TUNED, assert_matches_plain, execute, executor
+from support.large_calls import LARGE_CALLS, large_call
+from support.random_calls import GENERATORS, random_calls
+
+
+@each_case(VALUE_CASES)
+def test_case(case):
+    check_case(case, executor(TUNED))
+
+
+@pytest.mark.parametrize("op", GENERATORS)
+def test_random_calls(op):
+    for inputs, attrs in random_calls(op, 20 if op in ("lerp", "sum") else 100):
+        assert_matches_plain(TUNED, op, inputs, attrs)
+
+
+def test_every_routine_has_a_cpu_form_and_a_large_call():
+    assert all("cpu" in routine.forms for routine in ROUTINES)
+    assert {name.split("/")[0] for name in LARGE_CALLS} == {routine.name for routine in ROUTINES}
+
+
+@pytest.mark.parametrize("name", LARGE_CALLS)
+def test_both_sides_of_each_threshold(name, monkeypatch):
+    """Finds the sizes at which the routine turns compiled, and then threaded."""
+    [routine] = [each for each in ROUTINES if name.startswith(f"{each.name}/")]
+    compiled, device, stages = routine.forms["cpu"], CpuDevice(4), []
+
+    def watched(_, *args):
+        spy = CpuDevice(4)
+        spy.each = lambda loop, parts, *rest: (
+            stages.append(len(parts)) or device.each(loop, parts, *rest)
+        )
+        stages.append(1)
+        return compiled(spy, *args)
+
+    def stage(n):
+        """0 for the plain form, and else the number of threads."""
+        stages.clear()
+        execute(device, *large_call(name, n))
+        return max(stages, default=0)
+
+    monkeypatch.setitem(routine.forms, "cpu", watched)
+    for threads in (1, 2, 3):
+        ceiling = next(n for n in (4**power for power in range(1, 12)) if stage(n) >= threads)
+        first = bisect.bisect_left(range(ceiling), threads, lo=1, key=stage)
+        assert stage(first - 1) < threads <= stage(first)
+        for n in (first - 1, first):
+            assert_matches_plain(device, *large_call(name, n))
+    assert_matches_plain(device, *large_call(name, 2 * first + 1))
+
+
+@pytest.mark.parametrize("name", ["mark_classes/int32", "scatter_last/repeats"])
+def test_threads_report_the_first_bad_index(name):
+    op, inputs, attrs = large_call(name, 300)
+    inputs[-1].reshape(-1)[[-2, -150, -5]] = [-1, 2**30, -9]
+    assert_matches_plain(TUNED, op, inputs, attrs)
+
+
+def test_requests_can_share_the_thread_pool():
+    calls = [large_call(name, 600) for name in LARGE_CALLS] * 3
+    alone = [execute(TUNED, *call) for call in calls]
+    with ThreadPoolExecutor(6) as pool:
+        for got, want in zip(pool.map(lambda call: execute(TUNED, *call), calls), alone):
+            assert_same(got, want)
+
+
+_LERP = """
+import sys, numpy as np
+from support.devices import CpuDevice, execute
+x = np.ones(int(sys.argv[1]), "float32")
+assert execute(CpuDevice(), "lerp", [x, 3 * x, x / 2], {})[0].min() == 2
+print("numba" in sys.modules)
+"""
+
+
+def lerp_in_new_process(size, cache):
+    env = {**os.environ, "OPWIRE_CACHE_DIR": str(cache), "NUMBA_DEBUG_CACHE": "1"}
+    command = [sys.executable, "-c", _LERP, str(size)]
+    return subprocess.check_output(command, env=env, cwd=os.path.dirname(__file__), text=True)
+
+
+def test_small_work_loads_no_compiler(tmp_path):
+    assert lerp_in_new_process(100, tmp_path).split() == ["False"]
+
+
+def test_kernels_are_compiled_once_for_all_sizes_and_processes(tmp_path):
+    assert "data saved" in lerp_in_new_process(100_000, tmp_path)
+    second = lerp_in_new_process(200_001, tmp_path)
+    assert "data loaded" in second
+    assert "data saved" not in second
+
+
+def test_an_unusable_cache_folder_is_no_obstacle(tmp_path):
+    (tmp_path / "file").touch()
+    assert lerp_in_new_process(100_000, tmp_path / "file" / "cache").split()[-1] == "True"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("op", "ulps"), [("exp", 2), ("log1p", 3)])
+def test_vectorised_math_is_accurate(op, ulps, dtype):
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    anywhere = rng.integers(0, 256, 800_000, np.uint8).view(dtype)
+    reach = -np.log(limits.smallest_subnormal) + 2
+    ordinary = np.r_[rng.uniform(-reach, reach, 200_000), rng.uniform(-1, 2, 200_000)]
+    x = np.r_[anywhere, ordinary.astype(dtype)]
+    with np.errstate(all="ignore"):
+        want = getattr(np, op)(x.astype(np.longdouble)).astype(dtype)
+    [got] = execute(TUNED, op, [x], {})
+    finite = np.isfinite(want)
+    np.testing.assert_array_equal(got[~finite], want[~finite])
+    np.testing.assert_array_max_ulp(got[finite], want[finite], ulps)

@@ -1,0 +1,133 @@
+"""Every op's values, through a real server."""
+
+import numpy as np
+import pytest
+
+import opwire as ow
+from opwire_ops.op import OPS
+from support import reference
+from support.cases import VALUE_CASES, assert_same, check_case, each_case, run_reference, tolerance
+from support.primitives import PRIMITIVES
+from support.random_calls import GENERATORS, random_calls
+
+LOSS = "sigmoid_cross_entropy_with_logits"
+
+
+def through_function(op, inputs, attrs):
+    result = getattr(ow, op)(*inputs, **attrs)
+    return list(ow.fetch(result if isinstance(result, tuple) else [result]))
+
+
+@each_case(VALUE_CASES)
+def test_case(client, case):
+    check_case(case, client.execute)
+    check_case(case, through_function)
+
+
+def test_every_op_is_tested():
+    assert set(OPS) == {*GENERATORS, *PRIMITIVES, "astype", "full", "slice"}
+    assert set(GENERATORS) == {case["op"] for case in VALUE_CASES}
+
+
+@pytest.mark.parametrize("op", GENERATORS)
+def test_random_calls_match_the_reference(client, op):
+    valid = 0
+    for inputs, attrs in random_calls(op, 250):
+        try:
+            want = run_reference(op, inputs, attrs)
+        except reference.Refused:
+            with pytest.raises(ow.InvalidArgument, match=op):
+                client.execute(op, inputs, attrs)
+            continue
+        valid += 1
+        got = client.execute(op, inputs, attrs)
+        assert_same(got, want, *tolerance(op, want), note=(inputs, attrs))
+        if len(want) > 1:
+            position = valid % len(want)
+            assert_same(client.execute(op, inputs, attrs, outputs=[position]), [got[position]])
+    assert valid > 100
+
+
+def test_unique_shows_the_earlier_zero(client):
+    for zeros in ([0.0, -0.0], [-0.0, 0.0]):
+        for copies in (1, 50_000):
+            [out] = client.execute("unique", [np.tile(np.float32(zeros), copies)], outputs=[0])
+            assert np.signbit(out).tolist() == [np.signbit(zeros[0])]
+
+
+def test_an_ignore_index_that_float32_would_round_ignores_nothing(client):
+    x, label = np.float32([-1.0]), np.float32([2**24])
+    assert client.execute(LOSS, [x, label], {"ignore_index": 2**24})[0] == 0
+    assert client.execute(LOSS, [x, label], {"ignore_index": 2**24 + 1})[0] != 0
+
+
+def test_the_sign_of_a_zero_attribute_is_not_lost_in_the_plan_cache(client):
+    for value in (0.0, -0.0):
+        [out] = client.execute("pad", [np.ones(0)], {"paddings": [1, 0], "pad_value": value})
+        assert np.signbit(out[0]) == np.signbit(value)
+
+
+@pytest.mark.parametrize("frames", [4, 4000])
+def test_ctc_with_logits_that_are_not_finite(client, frames):
+    logits = np.zeros((frames, 3, 3))
+    logits[:, 0, 2] = -np.inf  # A class that the label does not need.
+    logits[:, 1, 1] = -np.inf  # The class that it does.
+    logits[1, 2, 0] = np.nan
+    loss, grad = client.execute("warpctc", [logits, [[1]] * 3, [frames] * 3, [1] * 3])
+    paths = frames * (frames + 1) / 2
+    np.testing.assert_allclose(loss[:, 0], [frames * np.log(2) - np.log(paths), np.inf, np.nan])
+    np.testing.assert_allclose(grad[:, 0].sum(axis=1), 0, atol=1e-9)
+    assert not grad[:, 0, 2].any()
+    assert not grad[:, 1].any()
+    assert np.isnan(grad[:, 2]).any()
+
+
+HUGE = 10**12
+EMPTY = np.zeros((HUGE, 0), "float32")
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attrs", "shape"),
+    [
+        ("sequence_mask", [np.zeros(0, "int64")], {"max_len": HUGE}, (0, HUGE)),
+        ("one_hot", [np.zeros(0, "int64")], {"num_classes": HUGE}, (0, HUGE)),
+        ("pad", [EMPTY], {"paddings": [1, 1, 0, 0]}, (HUGE + 2, 0)),
+        ("lerp", [EMPTY, 1.0, 0.5], {}, (HUGE, 0)),
+        ("searchsorted", [EMPTY, EMPTY], {}, (HUGE, 0)),
+        ("masked_select", [EMPTY, True], {}, (0,)),
+        ("expand_as", [1.0, EMPTY], {}, (HUGE, 0)),
+    ],
+)
+def test_empty_tensors_cost_nothing_however_wide(client, op, inputs, attrs, shape):
+    assert client.execute(op, inputs, attrs)[0].shape == shape
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attrs"),
+    [
+        ("one_hot", [[2**62]], {}),
+        ("sequence_mask", [[1e300]], {}),
+        ("pad", [[1.0]], {"paddings": [0, 2**60]}),
+        ("unique", [EMPTY], {"axis": 0}),
+        ("sum", [EMPTY], {"axis": [1]}),
+        ("lerp", [np.ones((10**6, 1)), np.ones(10**6), 0.5], {}),
+        ("masked_select", [np.ones((10**6, 1)), np.ones(10**6, bool)], {}),
+    ],
+)
+def test_a_result_beyond_the_workers_memory_is_refused(client, op, inputs, attrs):
+    with pytest.raises(ow.ResourceExhausted, match=f"{op}: .* GiB"):
+        client.execute(op, inputs, attrs)
+    assert all(worker.restarts == 0 for worker in client.status().workers)
+
+
+def test_rank_64(client):
+    x = np.arange(2.0).reshape([1] * 63 + [2])
+    for op, inputs, attrs in [
+        ("lerp", [x, x, 0.5], {}),
+        ("pad", [x], {"paddings": [0] * 128}),
+        ("expand_as", [[0.0, 1.0], x], {}),
+        ("unique", [x], {"axis": -1}),
+    ]:
+        assert_same(client.execute(op, inputs, attrs)[:1], [x])
+    with pytest.raises(ow.ShapeError, match="at most 64 dims"):
+        client.execute("sequence_mask", [x])
