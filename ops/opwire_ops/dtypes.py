@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,23 +26,29 @@ ANY = NUMBER + BOOL
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
-NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ANY
-}
+
+class _NumpyDtypes(dict[str, np.dtype[Any]]):
+    """Loads ml_dtypes only for bfloat16, since some versions take most of a second to import."""
+
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        dtype = self[name] = np.dtype(getattr(import_module("ml_dtypes"), name))
+        _NAMES[dtype] = name
+        return dtype
+
+
+NUMPY = _NumpyDtypes({name: np.dtype(name) for name in ANY if name != "bfloat16"})
 _NAMES: dict[Any, str] = {dtype: name for name, dtype in NUMPY.items()}
 
 
 def name_of(dtype: Any) -> str:
     """The name of a dtype given as a name, a NumPy dtype or a scalar type."""
-    if isinstance(dtype, str):
-        name = dtype if dtype in NUMPY else None
-    elif isinstance(dtype, np.dtype):
-        name = _NAMES.get(dtype if dtype.isnative else dtype.newbyteorder("="))
-    elif isinstance(dtype, type):
-        name = _NAMES.get(np.dtype(dtype))
-    else:
-        name = None
-    if name is None:
+    if isinstance(dtype, np.dtype) and (known := _NAMES.get(dtype)):
+        return known  # Much quicker than dtype.name.
+    name = dtype
+    if isinstance(dtype, np.dtype | type):
+        with suppress(TypeError):
+            name = np.dtype(dtype).name
+    if not isinstance(name, str) or name not in ANY:
         raise InvalidArgument(
             f"dtype {quote(str(dtype))} is not supported. Use one of {', '.join(ANY)}.", "BAD_DTYPE"
         )

@@ -1,5 +1,6 @@
 """Tensor files: .npy, .npz and .safetensors, through their own libraries and never with pickle."""
 
+import importlib
 import os
 import secrets
 from collections.abc import Collection, Iterator, Mapping
@@ -49,6 +50,12 @@ def _open_archive(path: Path) -> Any:
     return safetensors.safe_open(path, "numpy")
 
 
+def _get_tensor(archive: Any, key: str) -> Any:
+    if archive.get_slice(key).get_dtype() == "BF16":
+        importlib.import_module("ml_dtypes")  # safetensors asks NumPy for the type by name.
+    return archive.get_tensor(key)
+
+
 def keys_in(path: Path) -> list[str]:
     """The names of the arrays in an .npz or .safetensors file."""
     with _reading(path), _open_archive(path) as archive:
@@ -63,7 +70,7 @@ def read(path: Path, key: str | None = None) -> HostArray:
             array = np.lib.format.open_memmap(path, "r")
         else:
             with _open_archive(path) as archive:
-                array = archive[key] if kind_of(path) == ".npz" else archive.get_tensor(key)
+                array = archive[key] if kind_of(path) == ".npz" else _get_tensor(archive, key)
     if not isinstance(array, np.ndarray) or array.dtype.type is np.void:
         raise InvalidArgument(
             f"{path} does not say what dtype it holds. Keep bfloat16 in .safetensors files.",

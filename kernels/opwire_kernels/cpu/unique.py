@@ -11,6 +11,8 @@ from opwire_kernels.cpu.intrinsics import choose
 from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.ops.unique import find_runs, stable_order, take_rows
 
+_MAX_DIGIT_BITS = 11  # The ends of this many buckets still fit in a core's own cache.
+
 
 @inlined
 def _key(bits: Any, top: Any, infinity: Any) -> Any:
@@ -48,20 +50,44 @@ def _pack(
         out[i] = digit << np.uint64(index_bits) | np.uint64(start + i)
 
 
-def _sort(device: CpuDevice, words: Array) -> None:
-    parts = [words]
-    while 2 * len(parts) <= len(device.split(len(words), len(words))):
-        device.each(lambda part: part.partition(len(part) // 2), [[part] for part in parts])
-        parts = [half for part in parts for half in np.split(part, [len(part) // 2])]
-    device.each(np.ndarray.sort, [[part] for part in parts])
+@loop
+def _count_digits(words: Array, counts: Array, shift: int) -> None:
+    mask = np.uint64(len(counts) - 1)
+    for word in words:
+        counts[word >> np.uint64(shift) & mask] += 1
+
+
+@loop
+def _place_words(words: Array, places: Array, shift: int, out: Array) -> None:
+    mask = np.uint64(len(places) - 1)
+    for word in words:
+        digit = word >> np.uint64(shift) & mask
+        out[np.uint64(places[digit])] = word
+        places[digit] += 1
+
+
+def _radix_sorted(device: CpuDevice, words: Array, low: int, high: int) -> Array:
+    """`words` stably sorted by bits `low` to `high`. The input is used as scratch."""
+    passes = -(-(high - low) // _MAX_DIGIT_BITS)
+    digit_bits = -(-(high - low) // passes)
+    spare, ranges = np.empty_like(words), device.split(len(words), 4 * len(words))
+    for shift in range(low, high, digit_bits):
+        parts = [words[start:stop] for start, stop in ranges]
+        counts = np.zeros((len(parts), 1 << digit_bits), np.int64)
+        device.each(_count_digits, list(zip(parts, counts)), shift)
+        # Within one digit, each thread writes after the threads before it.
+        ends = np.cumsum(counts.T).reshape(counts.T.shape).T
+        places = np.ascontiguousarray(ends - counts)
+        device.each(_place_words, list(zip(parts, places)), shift, spare)
+        words, spare = spare, words
+    return words
 
 
 @stable_order.tuned("cpu")
 def _(device: CpuDevice, items: Array, infinity: int) -> Array:
-    """NumPy's unstable sort is vectorised, and far quicker than its stable one or its argsort.
+    """A radix sort of words that each hold a key above its position.
 
-    Packing each position under its key makes it both. Keys that do not fit beside a position
-    take a second round, low digit first.
+    Keys that do not fit beside a position take a second round, low part first.
     """
     count, width = items.shape
     if width > 1:
@@ -69,27 +95,35 @@ def _(device: CpuDevice, items: Array, infinity: int) -> Array:
     top, index_bits = int(np.iinfo(items.dtype).max), count.bit_length()
     lows, highs = zip(*device.spread(_key_range, count, count, items[:, 0], top, infinity))
     least, order = min(lows), None
-    for shift in range(0, max((max(highs) - least).bit_length(), 1), 64 - index_bits):
+    key_bits = max((max(highs) - least).bit_length(), 1)
+    for shift in range(0, key_bits, 64 - index_bits):
         source = items if order is None else take_rows(device, items, order)
         words = device.empty([count], "int64").view(np.uint64)
         packing = (words, source[:, 0], top, infinity, least, shift, index_bits)
         device.spread(_pack, count, count, *packing)
-        _sort(device, words)
+        words = _radix_sorted(device, words, index_bits, min(index_bits + key_bits - shift, 64))
         words &= (1 << index_bits) - 1
         moved = words.view(np.int64)
         order = moved if order is None else take_rows(device, order[:, None], moved)[:, 0]
     return order
 
 
-def _take(start: int, stop: int, out: Array, items: Array, rows: Array) -> None:
-    # The rows are in range. Any other mode would copy through a buffer.
-    np.take(items, rows[start:stop], axis=0, out=out[start:stop], mode="clip")
+@loop
+def _take(start: int, stop: int, out: Array, items: Array, rows: Array, width: int) -> None:
+    if width == 1:
+        for i in range(np.uint64(start), np.uint64(stop)):
+            out[i] = items[np.uint64(rows[i])]
+    else:
+        for row in range(start, stop):
+            target, source = out[row * width :], items[rows[row] * width :]
+            for column in range(width):
+                target[column] = source[column]
 
 
 @take_rows.tuned("cpu")
 def _(device: CpuDevice, items: Array, rows: Array) -> Array:
     out = device.empty((len(rows), items.shape[1]), dtype_of(items))
-    device.spread(_take, len(rows), out.size, out, items, rows)
+    device.spread(_take, len(rows), out.size, out.ravel(), items.ravel(), rows, out.shape[1])
     return out
 
 
