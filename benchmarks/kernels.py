@@ -18,8 +18,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from timing import median_seconds
-from workloads import Workload, workloads
 
 from opwire import Spec
 from opwire._convert import to_numpy
@@ -28,6 +26,8 @@ from opwire_kernels.device import Device
 from opwire_kernels.discovery import find_gpus
 from opwire_kernels.executor import run_graph
 from opwire_ops.graph import graph_of_call
+from timing import median_seconds
+from workloads import Workload, workloads
 
 
 def to_torch(array: np.ndarray, device: str) -> torch.Tensor:
@@ -72,7 +72,9 @@ def measure(device: Device, work: Workload, rounds: int) -> dict[str, float]:
 
 
 def report(device: Device, scale: int, options: argparse.Namespace) -> None:
-    print(f"\n{device.kind}: {device.description}; torch {torch.__version__}, NumPy {np.__version__}\n")
+    print(
+        f"\n{device.kind}: {device.description}; torch {torch.__version__}, NumPy {np.__version__}\n"
+    )
     print("| Op | Size | opwire, ms | torch, ms | NumPy, ms | torch / opwire |")
     print("|---|---|--:|--:|--:|--:|")
     ratios = []
@@ -81,7 +83,9 @@ def report(device: Device, scale: int, options: argparse.Namespace) -> None:
             continue
         times = measure(device, work, options.rounds)
         ratios.append(times["torch"] / times["opwire"])
-        cells = [f"{times[n] * 1e3:.2f}" if n in times else "" for n in ("opwire", "torch", "numpy")]
+        cells = [
+            f"{times[n] * 1e3:.2f}" if n in times else "" for n in ("opwire", "torch", "numpy")
+        ]
         print(f"| {work.op} | {work.size} | {' | '.join(cells)} | {ratios[-1]:.2f} |", flush=True)
     print(f"\nGeometric mean of torch / opwire: {statistics.geometric_mean(ratios):.2f}")
 

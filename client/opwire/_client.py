@@ -36,15 +36,17 @@ _entered: contextvars.ContextVar[tuple["Client", ...]] = contextvars.ContextVar(
 _default_lock = threading.Lock()
 
 
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable()
+
+
 def _check_call(op: object, inputs: object, attrs: object) -> None:
-    if not isinstance(op, str) or not op.isprintable():
+    if not _is_name(op):
         raise InvalidArgument(f"op must be a name such as 'lerp', not {quote(op)}.", "UNKNOWN_OP")
     if not isinstance(inputs, list | tuple):
         kind = type(inputs).__name__
         raise InvalidArgument(f"{op}: inputs must be a list, not {kind}. Write [x] for one input.")
-    if attrs is not None and not (
-        isinstance(attrs, Mapping) and all(isinstance(name, str) for name in attrs)
-    ):
+    if attrs is not None and not (isinstance(attrs, Mapping) and all(map(_is_name, attrs))):
         raise InvalidArgument(f"{op}: attrs must be a dict from names to values.", "BAD_ATTRIBUTE")
 
 
@@ -219,7 +221,7 @@ def connect(
         raise InvalidArgument(
             f"timeout must be a positive number of seconds, not {quote(timeout)}."
         )
-    if not (device is None or (isinstance(device, str) and device.isprintable())):
+    if not (device is None or _is_name(device)):
         raise InvalidArgument(f"device must be a name such as 'cuda:0', not {quote(device)}.")
     if address is None:
         address = os.environ.get("OPWIRE_SERVER") or None

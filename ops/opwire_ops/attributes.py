@@ -26,6 +26,8 @@ def plain_item(value: Any) -> Item:
         value = value.item()
     if isinstance(value, np.dtype | type):
         return dtypes.name_of(value)
+    if isinstance(value, str) and not value.isprintable():
+        raise InvalidArgument(f"{quote(value)} is not valid text.")
     if value is None or isinstance(value, bool | float | str | Expr):
         return value
     if not isinstance(value, numbers.Integral):

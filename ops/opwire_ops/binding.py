@@ -16,13 +16,15 @@ def bind_symbols(graph: Graph, given: Sequence[Spec]) -> dict[str, int]:
     if len(given) != len(graph.inputs):
         raise InvalidArgument(f"the graph takes {len(graph.inputs)} inputs, not {len(given)}.")
     binding: dict[str, int] = {}
-    for declared, actual in zip(graph.inputs.values(), given):
+    for (name, declared), actual in zip(graph.inputs.items(), given):
+        if declared.dtype != actual.dtype:
+            raise InvalidArgument(f"input {name} must be {declared}, not {actual}.", "BAD_DTYPE")
+        if declared.dims is not None and declared.rank != actual.rank:
+            raise ShapeError(f"input {name} must be {declared}, not {actual}.")
         for dim, size in zip(declared.dims or (), actual.sizes):
             if isinstance(dim, Expr) and (atom := leading_atom(dim)) and atom.name:
                 binding.setdefault(atom.name, max(size - dim.constant, 0))
     for (name, declared), actual in zip(graph.inputs.items(), given):
-        if declared.dtype != actual.dtype:
-            raise InvalidArgument(f"input {name} must be {declared}, not {actual}.", "BAD_DTYPE")
         if declared.dims is not None and _evaluated(declared.dims, binding) != actual.dims:
             where = "".join(f", {symbol} = {size}" for symbol, size in binding.items())
             raise ShapeError(f"input {name} must be {declared}{where}, not {actual}.")

@@ -130,7 +130,9 @@ class GraphRequest(_message.Message):
 
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]:
-        """A tensor for each of the graph's inputs. Their shapes give the symbols their values."""
+        """A tensor for each of the graph's inputs. A symbol takes its value from a dim that is that
+        symbol alone, or plus a constant, so each must appear in that way at least once.
+        """
 
     def __init__(
         self,

@@ -1,0 +1,177 @@
+"""Servers and workers starting, stopping and dying, as real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import opwire as ow
+from support.servers import GPUS, is_running, opwire, process_field, serving, wait_until
+
+
+def worker(client, name):
+    return next(each for each in client.status().workers if each.name == name)
+
+
+def all_gone(pids):
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+def test_an_address_in_use_is_an_error(server, tmp_path):
+    port = server.address.rpartition(":")[2]
+    with serving("--listen", f"unix:{tmp_path}/socket", "--services", "shape") as local:
+        for address in (server.address, f"localhost:{port}", local.address):
+            result = opwire("serve", "--listen", address)
+            assert (result.returncode, result.stdout) == (1, "")
+            assert f"cannot listen on {address}: address already in use" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--listen", "0.0.0.0:0"], "--insecure"),
+        (["--listen", "nowhere:port"], "HOST:PORT"),
+        (["--devices", "cpu,cuda:99"], "cannot use cuda:99"),
+        (["--devices", "gpu"], "'gpu' is not a device"),
+        (["--services", "ops"], "op, shape"),
+        (["--threads", "0"], "--threads"),
+        *[(["--devices", "cuda"], "cannot use cuda")] * (not GPUS),
+    ],
+)
+def test_bad_flags(flags, words):
+    result = opwire("serve", "--listen", "127.0.0.1:0", *flags)
+    assert result.returncode
+    assert words in result.stderr
+
+
+def test_the_default_address_is_loopback():
+    assert "default: 127.0.0.1:50051" in " ".join(opwire("serve", "--help").stdout.split())
+
+
+def test_either_service_can_be_served_alone():
+    spec = ow.Spec(["N"], "int8")
+    with serving("--services", "shape") as server, ow.connect(server.address) as client:
+        assert client.infer("abs", [spec]).outputs == [spec]
+        with pytest.raises(ow.Unavailable, match="only infers shapes"):
+            client.execute("abs", [-1])
+    with serving("--services=op", "--threads=3") as server, ow.connect(server.address) as client:
+        assert client.execute("abs", [-1]) == [1]
+        assert "3 threads" in worker(client, "cpu").description
+        with pytest.raises(ow.Unavailable, match="only runs ops"):
+            client.infer("abs", [spec])
+
+
+def test_a_worker_that_hangs_or_dies():
+    with (
+        serving("--devices", "cpu") as server,
+        ow.connect(server.address) as client,
+        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), 60)
+        assert next(health).status == health_pb2.HealthCheckResponse.SERVING
+        pid = worker(client, "cpu").pid
+        os.kill(pid, signal.SIGSTOP)
+        with ow.connect(server.address, timeout=1) as hasty:
+            with pytest.raises(ow.DeadlineExceeded, match="within 1 s"):
+                hasty.execute("abs", [-1])
+            assert hasty.infer("abs", [ow.Spec([], "int8")]).outputs
+        wait_until(lambda: worker(client, "cpu").active_requests == 0)
+
+        doomed = pool.submit(client.execute, "abs", [-1])
+        wait_until(lambda: worker(client, "cpu").active_requests == 1)
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(ow.Unavailable, match="worker died"):
+            doomed.result()
+        statuses = [next(health).status for _ in range(2)]
+        assert [*map(health_pb2.HealthCheckResponse.ServingStatus.Name, statuses)] == [
+            "NOT_SERVING",
+            "SERVING",
+        ]
+        assert client.execute("abs", [-1]) == [1]
+        assert worker(client, "cpu").restarts == 1
+        health.cancel()
+
+
+def test_sigterm_finishes_running_requests_and_a_client_finds_the_next_server(tmp_path):
+    address, x = f"unix:{tmp_path}/socket", np.full(1 << 20, -1.0)
+    uploading, signalled = threading.Event(), threading.Event()
+
+    def pause(*_):
+        uploading.set()
+        signalled.wait(30)
+
+    with serving("--listen", address) as first, ThreadPoolExecutor(1) as pool:
+        client = ow.connect(address)
+        pids = [each.pid for each in client.status().workers]
+        running = pool.submit(client.execute, "abs", [x], progress=pause)
+        uploading.wait(30)
+        wait_until(lambda: any(each.active_requests for each in client.status().workers))
+        assert client.execute("abs", [-1]) == [1]  # Leaves an idle stream open.
+        first.process.terminate()
+        wait_until(lambda: not os.path.exists(tmp_path / "socket"))
+        signalled.set()
+        assert running.result()[0].min() == 1
+        assert first.process.wait(15) == 0
+    all_gone(pids)
+    with client, serving("--listen", address):
+        assert client.execute("abs", [-2]) == [2]
+
+
+def test_workers_end_when_the_front_is_killed():
+    with serving() as server, ow.connect(server.address) as client:
+        pids = [each.pid for each in client.status().workers]
+        client.execute("abs", [1])
+        server.process.kill()
+        all_gone(pids)
+        with pytest.raises(ow.Unavailable):
+            client.execute("abs", [1])
+
+
+def test_a_private_server_ends_with_its_client():
+    with ow.connect() as client:
+        pids = [each.pid for each in client.status().workers]
+        pids.append(process_field(pids[0], "ppid"))
+        folder = Path(client.address.removeprefix("unix:")).parent
+        assert folder.stat().st_mode & 0o077 == 0
+    assert not any(map(is_running, pids))
+    assert not folder.exists()
+
+
+_OWNER = """
+import os, sys, opwire as ow
+from opwire._client import current_client
+assert int(ow.abs(-3)) == 3
+client = current_client()
+if not os.fork():
+    try:
+        client.execute("abs", [1])
+    except ow.Unavailable:
+        client.close()
+        print("refused", flush=True)
+    sys.stdin.read()
+    os._exit(0)
+assert int(ow.abs(-4)) == 4
+print(client.address, *(worker.pid for worker in client.status().workers), flush=True)
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"], ids=["exit", "killed"])
+def test_a_private_server_never_outlives_its_process_though_a_fork_does(ending):
+    command = [sys.executable, "-W", "ignore", "-c", _OWNER + ending]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as owner:
+        refusal, (address, *pids) = sorted(owner.stdout.readline().split() for _ in range(2))
+        assert refusal == ["refused"]
+        assert owner.wait(30) == (-9 if ending else 0)
+        all_gone(pids)
+        wait_until(lambda: not Path(address.removeprefix("unix:")).parent.exists())
