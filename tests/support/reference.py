@@ -14,7 +14,7 @@ WIDE = ("float32", "float64")
 INDEX = ("int32", "int64")
 FLOAT = HALF + WIDE
 REAL = FLOAT + INDEX
-ANY = REAL + ("bool", "uint8", "int8", "int16")
+ANY = (*REAL, "bool", "uint8", "int8", "int16")
 
 
 class Refused(Exception):
@@ -437,7 +437,7 @@ def unpool3d(
     output_size=(0, 0, 0),
     data_format="NCDHW",
 ):
-    typed(WIDE + ("int64",), x)
+    typed((*WIDE, "int64"), x)
     typed(INDEX, indices)
     need(data_format == "NCDHW", "data_format must be NCDHW")
     need(x.ndim == 5, "x must have rank 5")
