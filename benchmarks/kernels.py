@@ -72,9 +72,8 @@ def measure(device: Device, work: Workload, rounds: int) -> dict[str, float]:
 
 
 def report(device: Device, scale: int, options: argparse.Namespace) -> None:
-    print(
-        f"\n{device.kind}: {device.description}; torch {torch.__version__}, NumPy {np.__version__}\n"
-    )
+    peers = f"torch {torch.__version__}, NumPy {np.__version__}"
+    print(f"\n{device.kind}: {device.description}; {peers}\n")
     print("| Op | Size | opwire, ms | torch, ms | NumPy, ms | torch / opwire |")
     print("|---|---|--:|--:|--:|--:|")
     ratios = []

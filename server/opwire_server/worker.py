@@ -35,29 +35,28 @@ def _open_device(name: str, threads: int) -> Device:
     return CudaDevice(int(name.removeprefix("cuda:")))
 
 
-def _attempt(handle: Handler, link: WorkerEnd, device: Device | None) -> Error | None:
-    try:
-        handle(link, link.receive())
-    except (BrokenPipeError, ConnectionResetError, Disconnected):
-        raise
-    except Error as error:
-        return error.with_traceback(None)  # Its frames hold the request's tensors.
-    except MemoryError:
+def _as_error(failure: Exception, device: Device | None) -> Error:
+    if isinstance(failure, Error):
+        return failure
+    if isinstance(failure, MemoryError):
         return ResourceExhausted("the worker ran out of memory.", "OUT_OF_MEMORY")
-    except Exception as error:
-        log.exception("A request failed unexpectedly")
-        if device and device.is_broken():
-            os._exit(1)  # Only a new process can use this GPU again.
-        return Error(f"a bug in opwire ({error!r}). The server's log has the details.")
-    return None
+    log.error("A request failed unexpectedly", exc_info=failure)
+    if device and device.is_broken():
+        os._exit(1)  # Only a new process can use this GPU again.
+    return Error(f"a bug in opwire ({failure!r}). The server's log has the details.")
 
 
 def _serve_connection(connection: socket.socket, handle: Handler, device: Device | None) -> None:
     link = WorkerEnd(connection)
     with connection, suppress(ConnectionError):
         while True:
-            if error := _attempt(handle, link, device):
-                link.send(Frame(Kind.ERROR, encode_error(error).SerializeToString()))
+            try:
+                handle(link, link.receive())
+            except (BrokenPipeError, ConnectionResetError, Disconnected):
+                return
+            except Exception as failure:
+                status = encode_error(_as_error(failure, device))
+                link.send(Frame(Kind.ERROR, status.SerializeToString()))
 
 
 def main() -> None:
