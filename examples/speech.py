@@ -31,7 +31,7 @@ def decode() -> bool:
     sentences = []
     for best, length in zip(logits.argmax(axis=-1).T, frames):
         merged = ow.unique_consecutive(best[:length])[0]
-        sentences.append(ow.masked_select(merged, ow.not_equal(merged, BLANK)))
+        sentences.append(ow.masked_select(merged, merged != BLANK))
     # Nothing has run yet. All twelve calls travel as one graph.
     texts = ["".join(batch["vocab"][ids]).replace("|", " ").strip() for ids in ow.fetch(sentences)]
     for text in texts:

@@ -1,8 +1,11 @@
 """The op functions, and the Arrays that they record."""
 
 import collections
+import copy
 import gc
 import inspect
+import operator
+import pickle
 import weakref
 
 import numpy as np
@@ -47,6 +50,7 @@ def test_inputs_are_snapshots_and_results_are_copies(client):
 def test_asarray_converts(client):
     assert ow.asarray([2**62 + 1], "int64").item() == 2**62 + 1
     assert_same([np.asarray(ow.asarray(ow.abs([-1.5]), np.int8))], [np.int8([1])])
+    assert ow.asarray(np.uint16([7]), "int32").tolist() == [7]
     with pytest.raises(ow.InvalidArgument, match="int8"):
         ow.asarray([300], "int8")
 
@@ -90,9 +94,34 @@ def test_a_long_loop_keeps_little_pending(client):
     assert int(x) == 1501
 
 
-def test_comparing_is_refused_rather_than_wrong(client):
-    with pytest.raises(TypeError, match="has no =="):
-        _ = ow.abs(0) == 0
+def test_a_chain_does_not_gather_snapshots_without_end(client, monkeypatch):
+    monkeypatch.setattr("opwire._array._MAX_PENDING_BYTES", 8000)
+    before, total = requests(client), ow.abs(np.zeros(9000))
+    for _ in range(3):
+        total = total + 1
+    assert requests(client) == before
+    total = total + np.ones(9000) + 1
+    assert requests(client) == before + 1
+    assert np.asarray(total).max() == 5
+
+
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "lt", "le", "gt", "ge", "eq", "ne"]
+)
+def test_operators(client, name):
+    apply, x = getattr(operator, name), np.float32([1, 2, 4])
+    for other in (2, np.float32(2), x[::-1]):
+        results = [apply(ow.asarray(x), other), apply(other, -abs(-ow.asarray(x)) * -1)]
+        assert all(isinstance(result, ow.Array) for result in results)
+        assert_same(ow.fetch(results), [apply(x, other), apply(other, x)])
+
+
+def test_copying_and_pickling(client):
+    x = ow.abs([-1])
+    assert copy.deepcopy({"x": copy.copy(x)})["x"].tolist() == [1]
+    assert x not in (None, "x")
+    with pytest.raises(TypeError, match=r"np\.asarray"):
+        pickle.dumps(x)
 
 
 def test_which_client_a_function_uses(server):

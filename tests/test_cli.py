@@ -39,6 +39,8 @@ def run(server, tmp_path, monkeypatch):
     [
         ("lerp x.npy pair.npz:b 0.5", X + 1),
         ("lerp 'odd layout.npy' '[[5, 3], [5, 4]]' -1", X - 2),
+        ("maximum -inf x.npy", X),
+        ("add x.npy -1e0", X - 1),
         ("swiglu empty.npy -", np.zeros((0, 1), "float32")),
         (
             "pad x.npy --attr paddings=0,0,1,0 --attr pad_value=-inf",
@@ -77,6 +79,11 @@ def test_run_matches_an_archive_to_the_inputs_by_name(run):
     np.testing.assert_allclose(np.load("grad.npy"), np.load(speech)["grad"], atol=1e-6)
 
 
+def test_run_says_when_an_archive_may_have_a_misspelt_input(run):
+    np.savez("gate.npz", x=X, Y=X)
+    assert "not using ['Y']" in run("run swiglu gate.npz").stderr
+
+
 def test_run_may_overwrite_its_input(run):
     run("run negative x.npy --out x.npy")
     assert_same([np.load("x.npy")], [-X])
@@ -104,6 +111,7 @@ class Trap:
         ("run abs [1,", "not a JSON list"),
         ("run abs half.safetensors --out x.npy", "cannot hold bfloat16"),
         ("run abs x.npy --out nowhere/y.npy", "not a writable folder"),
+        pytest.param(f"run abs x.npy --out {'y' * 300}.npy", "too long", id="long name"),
         ("run unique x.npy --out x.npy", "gives 4 outputs"),
         ("run unbind x.npy --out x.npy --out x.npy", "two outputs"),
         ("run one_hot x.npy --out x.npy", "one_hot: x is float32"),

@@ -1,10 +1,13 @@
 """What the client accepts, and how it fails."""
 
+import contextlib
+import gc
 import inspect
 import pickle
 import socket
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -16,7 +19,7 @@ from opwire_ops.dtypes import ANY, NUMPY
 from opwire_ops.op import OPS
 from opwire_protos.v1.op_service_pb2 import RunResponse
 from support.cases import assert_same
-from support.servers import GPUS
+from support.servers import GPUS, wait_until
 
 CLEAN = np.arange(24, dtype="float32").reshape(4, 6) / 7
 COPY = {"paddings": [0, 0, 0, 0]}
@@ -160,6 +163,53 @@ def test_progress(client):
     client.execute("abs", [np.zeros(700_000, "float32")], progress=lambda *e: events.append(e))
     done = [2**20, 2**21, 2_800_000]
     assert events == [(way, n, 2_800_000) for way in ("upload", "download") for n in done]
+
+
+@pytest.mark.parametrize("failing", ["upload", "download"])
+def test_an_error_in_the_progress_callback_reaches_the_caller(client, failing):
+    def progress(direction, *_):
+        if direction == failing:
+            raise KeyError(direction)
+
+    with pytest.raises(KeyError, match=failing):
+        client.execute("abs", [np.zeros(700_000)], progress=progress)
+    assert client.execute("abs", [-1]) == [1]
+
+
+def test_a_finished_call_lets_go_of_its_tensors_without_the_collector(client):
+    gc.disable()
+    try:
+        for size in (700_000, 700_001):
+            x = np.zeros(size)
+            held = [weakref.ref(x)]
+            with contextlib.suppress(ow.ShapeError):
+                held.append(weakref.ref(client.execute("swiglu", [x])[0]))
+            del x
+            wait_until(lambda held=held: all(each() is None for each in held))
+    finally:
+        gc.enable()
+
+
+_INTERRUPTED = """
+import random, signal, sys, opwire as ow
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+rng, spec = random.Random(0), ow.Spec(["N"], "int8")
+with ow.connect(sys.argv[1], timeout=20) as client:
+    for _ in range(600):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 4e-3))
+            for n in range(1000):
+                assert client.execute("abs", [-n]) == [n]
+                assert client.infer("abs", [spec]).outputs == [spec]
+        except KeyboardInterrupt:
+            pass
+    print(*client.execute("abs", [-7]))
+"""
+
+
+def test_ctrl_c_at_any_moment_leaves_the_client_usable(server):
+    command = [sys.executable, "-c", _INTERRUPTED, server.address]
+    assert subprocess.check_output(command, text=True, timeout=120) == "7\n"
 
 
 def test_threads_share_a_client(client):

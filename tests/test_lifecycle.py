@@ -122,6 +122,8 @@ def test_sigterm_finishes_running_requests_and_a_client_finds_the_next_server(tm
         assert running.result()[0].min() == 1
         assert first.process.wait(15) == 0
     all_gone(pids)
+    with pytest.raises(ow.Unavailable, match="lost the server"):
+        client.execute("abs", [-2])
     with client, serving("--listen", address):
         assert client.execute("abs", [-2]) == [2]
 
@@ -144,6 +146,14 @@ def test_a_private_server_ends_with_its_client():
         assert folder.stat().st_mode & 0o077 == 0
     assert not any(map(is_running, pids))
     assert not folder.exists()
+
+
+def test_a_private_server_that_is_killed():
+    with ow.connect() as client:
+        os.kill(int(process_field(worker(client, "cpu").pid, "ppid")), signal.SIGKILL)
+        with pytest.raises(ow.Unavailable, match="private server has ended"):
+            client.execute("abs", [1])
+    assert not Path(client.address.removeprefix("unix:")).parent.exists()
 
 
 _OWNER = """

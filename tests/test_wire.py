@@ -19,6 +19,7 @@ from opwire_ops.graph import Graph, Node
 from opwire_ops.op import OPS
 from opwire_protos import chunks, tensors
 from opwire_protos.graphs import encode_attrs, encode_graph
+from opwire_protos.v1.graph_pb2 import Attribute
 from opwire_protos.v1.op_service_pb2 import ExecuteRequest, GraphRequest, RunRequest
 from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
 from opwire_protos.v1.shape_service_pb2 import InferShapesRequest
@@ -28,6 +29,7 @@ from support.cases import VALUE_CASES, arguments, assert_same
 from support.servers import wait_until
 
 F32 = "DATA_TYPE_FLOAT32"
+NEWER = b"\x78\x07"  # Field 15, which no message has yet.
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
 
 
@@ -89,6 +91,8 @@ def test_any_nonzero_byte_is_true(ops):
             "BAD_ATTRIBUTE",
             "do not nest",
         ),
+        ({"attributes": {"axis": Attribute.FromString(NEWER)}}, "BAD_ATTRIBUTE", "newer"),
+        ({"op": "swiglu", "inputs": [floats(1, 2), Tensor.FromString(NEWER)]}, "BAD_DTYPE", "y:"),
         ({"inputs": []}, "INVALID_ARGUMENT", "input input is missing"),
         ({"inputs": [floats(1), floats(2)]}, "INVALID_ARGUMENT", "got 2 inputs"),
         ({"outputs": [1]}, "INVALID_ARGUMENT", "[0, 1)"),

@@ -9,12 +9,12 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from opwire._client import Client, current_client
-from opwire._convert import is_untyped, settle_dtypes, to_numpy
+from opwire._convert import settle_dtypes, to_numpy
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attrs
 from opwire_ops.dtypes import HostArray
@@ -25,7 +25,10 @@ from opwire_ops.op import Op, find_op
 from opwire_ops.signature import Input
 from opwire_ops.spec import Spec
 
-_MAX_PENDING_DEPTH = 256  # A longer chain is computed, so that loops hold bounded memory.
+# A chain is computed when it has this many calls, or has gathered this many bytes of snapshots
+# since its first, so that loops hold bounded memory.
+_MAX_PENDING_DEPTH = 256
+_MAX_PENDING_BYTES = 256 << 20
 _serials = itertools.count()
 _symbol_numbers = itertools.count()
 
@@ -38,9 +41,23 @@ class _Call:
     inputs: Sequence[Array | None]
     attrs: Attrs
     line: str
-    depth: int
+    depth: int = 1
+    gathered: int = 0
     serial: int = field(default_factory=lambda: next(_serials))
     outputs: list[weakref.ref[Array]] = field(default_factory=list)
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.depth >= _MAX_PENDING_DEPTH or self.gathered >= _MAX_PENDING_BYTES
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[[Array, Any], Array]:
+    def method(self: Array, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return call(op, *((other, self) if swapped else (self, other)))[0]
+
+    return method
 
 
 class Array:
@@ -104,11 +121,30 @@ class Array:
     def __float__(self) -> float:
         return float(self.item())
 
-    def __eq__(self, other: object) -> bool:
-        # Python's fallback would compare identities, and answer False without a word.
-        if isinstance(other, Array | int | float | list):
-            raise TypeError("an opwire.Array has no ==. Use ow.not_equal, or np.asarray it first.")
-        return NotImplemented
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+    __array_priority__ = 100  # So that `ndarray + Array` is recorded too, and fetches nothing.
+
+    def __neg__(self) -> Array:
+        return call("negative", self)[0]
+
+    def __abs__(self) -> Array:
+        return call("abs", self)[0]
+
+    def __copy__(self) -> Array:
+        return self  # It never changes.
+
+    def __deepcopy__(self, memo: object) -> Array:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an opwire.Array belongs to its client. Pickle np.asarray of it instead.")
 
     def __repr__(self) -> str:
         dims = ", ".join(str(dim) if isinstance(dim, int) else "?" for dim in self._spec.shape)
@@ -130,14 +166,7 @@ def asarray(value: Any, dtype: Any = None) -> Array:
         if dtype is None or dtypes.name_of(dtype) == value._spec.dtype:
             return value
         return call("astype", value, dtype=dtype)[0]
-    if dtype is not None:
-        target = dtypes.NUMPY[dtypes.name_of(dtype)]
-        try:
-            source = value if is_untyped(value) else to_numpy(value, "asarray")
-            value = np.asarray(source, target)
-        except (OverflowError, TypeError, ValueError) as error:
-            raise InvalidArgument(f"asarray: cannot convert to {target}: {error}") from None
-    array = to_numpy(value, "asarray")
+    array = to_numpy(value, "asarray", None if dtype is None else dtypes.name_of(dtype))
     return _snapshot(current_client(), array)
 
 
@@ -180,14 +209,18 @@ def call(name: str, /, *inputs: Any, **attrs: Any) -> tuple[Array, ...]:
             for each in settle_dtypes(op, given, converted)
         ]
         present = [each for each in arrays if each is not None]
-        if _depth(present) >= _MAX_PENDING_DEPTH:
+        if any(each.is_overdue for each in _pending(present)):
             _compute(present)
         try:
             specs = _infer(op, arrays, bound)
         except CannotInfer:  # The number of outputs depends on data.
             _compute(present)
             specs = _infer(op, arrays, bound)
-    record = _Call(name, arrays, bound, _calling_line(), _depth(present) + 1)
+    record = _Call(name, arrays, bound, _calling_line())
+    if earlier := _pending(present):
+        record.depth += max(each.depth for each in earlier)
+        record.gathered = max(each.gathered for each in earlier)
+        record.gathered += sum(each.nbytes for each in converted if isinstance(each, np.ndarray))
     outputs = tuple(Array(client, spec, record) for spec in specs)
     record.outputs += map(weakref.ref, outputs)
     return outputs
@@ -196,10 +229,6 @@ def call(name: str, /, *inputs: Any, **attrs: Any) -> tuple[Array, ...]:
 def _pending(arrays: Iterable[Array | None]) -> list[_Call]:
     sources = (each._source for each in arrays if each is not None)
     return [source for source in sources if isinstance(source, _Call)]
-
-
-def _depth(arrays: Iterable[Array]) -> int:
-    return max((record.depth for record in _pending(arrays)), default=0)
 
 
 def _compute(arrays: Sequence[Array]) -> None:

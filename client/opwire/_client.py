@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from opwire._convert import settle_dtypes, to_numpy
-from opwire._exchange import Exchange, Progress, call_request, graph_request
+from opwire._exchange import Progress, call_request, graph_request
 from opwire._private_server import PrivateServer
 from opwire._transport import Transport
 from opwire_ops.attributes import Attrs, plain_value
@@ -73,19 +73,20 @@ def _wire_inputs(op: str, inputs: Sequence[Any]) -> list[HostArray | None]:
 
 
 class Client:
-    """A connection to a server, made by `connect`. Threads may share it.
+    """A connection to a server, made only by `connect`. Threads may share it.
 
     Attributes:
         device: Where its ops run, or None for the server's best.
     """
 
     def __init__(
-        self, server: str | PrivateServer, device: str | None = None, timeout: float | None = None
+        self, server: str | PrivateServer, device: str | None, timeout: float | None
     ) -> None:
         self.device = device
         self._private = server if isinstance(server, PrivateServer) else None
         address = server.address if isinstance(server, PrivateServer) else parse_address(server)
-        self._transport = Transport(address, min(timeout or _LONGEST_TIMEOUT, _LONGEST_TIMEOUT))
+        timeout = min(timeout or _LONGEST_TIMEOUT, _LONGEST_TIMEOUT)
+        self._transport = Transport(address, timeout, self._private is not None)
         try:
             self._greet()
         except BaseException:
@@ -123,7 +124,7 @@ class Client:
             inputs: Arrays, CPU torch tensors, lists or numbers. None is an absent optional input.
             attrs: Attributes by name. Those left out take their defaults.
             outputs: The positions of the outputs to compute and fetch. By default, all.
-            progress: Called during large transfers, maybe on another thread, with "upload" or
+            progress: Called during large transfers, on another thread, with "upload" or
                 "download", the bytes done and the bytes in all.
         """
         _check_call(op, inputs, attrs)
@@ -136,13 +137,16 @@ class Client:
                 f"{op}: outputs must list positions, such as [0], not {quote(outputs)}."
             )
         positions = [int(n) for n in outputs or ()]
-        request = call_request(op, _wire_attrs(op, attrs), positions, self.device or "")
-        return self._transport.run(Exchange(request, _wire_inputs(op, inputs), progress))
+        if not (progress is None or callable(progress)):
+            raise InvalidArgument("progress must be a function of (direction, done, total).")
+        arrays, plain = _wire_inputs(op, inputs), _wire_attrs(op, attrs)
+        request = call_request(op, arrays, plain, positions, self.device or "")
+        return self._transport.run(request, progress)
 
     def run(self, graph: Graph, inputs: Sequence[Any]) -> list[HostArray]:
         """Run a graph on one array for each of its inputs, in one round trip."""
         arrays = [to_numpy(value, f"input {n}") for n, value in enumerate(inputs)]
-        return self._transport.run(Exchange(graph_request(graph, self.device or ""), arrays, None))
+        return self._transport.run(graph_request(graph, arrays, self.device or ""))
 
     def infer(
         self, op: str, inputs: Sequence[Spec | None], attrs: Mapping[str, Any] | None = None

@@ -33,16 +33,17 @@ def _as_ndarray(value: Any) -> HostArray:
     return np.asarray(value)
 
 
-def to_numpy(value: Any, label: str) -> HostArray:
+def to_numpy(value: Any, label: str, dtype: str | None = None) -> HostArray:
     """`value` in C order and native byte order. It is not copied if it already is."""
     try:
-        array = _as_ndarray(value)
-        return np.asarray(array, dtypes.NUMPY[dtypes.name_of(array.dtype)], order="C")
+        # Python numbers go to `dtype` directly, so that one that does not fit is an error.
+        array = value if dtype and is_untyped(value) else _as_ndarray(value)
+        return np.asarray(array, dtypes.NUMPY[dtype or dtypes.name_of(array.dtype)], order="C")
     except InvalidArgument as error:
         if error.node is None:
             error.args = (f"{label}: {error}",)
         raise
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         kind = type(value).__name__
         raise InvalidArgument(f"{label}: cannot make a tensor of this {kind}: {error}") from None
 

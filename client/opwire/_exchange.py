@@ -1,7 +1,7 @@
 """One request and its reply on a Run stream, as bytes in and bytes out. Does no I/O."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from opwire_ops.attributes import Attrs
 from opwire_ops.dtypes import HostArray
@@ -15,33 +15,36 @@ from opwire_protos.v1.op_service_pb2 import ExecuteRequest, GraphRequest, RunReq
 Progress: TypeAlias = Callable[[Literal["upload", "download"], int, int], None]
 
 
-def call_request(op: str, attrs: Attrs, outputs: Sequence[int], device: str) -> RunRequest:
-    request = ExecuteRequest(op=op, attributes=encode_attrs(attrs), outputs=outputs, device=device)
-    return RunRequest(execute=request)
+class Request(NamedTuple):
+    """A serialized RunRequest, and the bytes of its chunked tensors."""
+
+    header: bytes
+    payload: Sequence[memoryview]
 
 
-def graph_request(graph: Graph, device: str) -> RunRequest:
-    return RunRequest(graph=GraphRequest(graph=encode_graph(graph), device=device))
+def call_request(
+    op: str, inputs: Sequence[HostArray | None], attrs: Attrs, outputs: Sequence[int], device: str
+) -> Request:
+    call = ExecuteRequest(op=op, attributes=encode_attrs(attrs), outputs=outputs, device=device)
+    payload = tensors.encode_tensors(inputs, call.inputs)
+    return Request(RunRequest(execute=call).SerializeToString(), payload)
+
+
+def graph_request(graph: Graph, inputs: Sequence[HostArray], device: str) -> Request:
+    run = GraphRequest(graph=encode_graph(graph), device=device)
+    payload = tensors.encode_tensors(inputs, run.inputs)
+    return Request(RunRequest(graph=run).SerializeToString(), payload)
 
 
 class Exchange:
     """Send `messages()`, and pass each reply to `receive` until it gives the outputs."""
 
-    def __init__(
-        self, request: RunRequest, inputs: Sequence[HostArray | None], progress: Progress | None
-    ) -> None:
-        body = request.execute if request.HasField("execute") else request.graph
-        self._payload = tensors.encode_tensors(inputs, body.inputs)
-        self._header = request.SerializeToString()
+    def __init__(self, request: Request, progress: Progress | None) -> None:
+        self._header, self._payload = request
         self._progress: Progress = progress or (lambda direction, done, total: None)
         self._outputs: list[HostArray] = []
         self._assembler: chunks.Assembler | None = None
         self._download_size = 0
-
-    @property
-    def is_answered(self) -> bool:
-        """Whether any of the reply has come."""
-        return self._assembler is not None
 
     def messages(self) -> Iterator[bytes]:
         yield self._header

@@ -11,11 +11,13 @@ __all__ = [
     "add",
     "astype",
     "divide",
+    "equal",
     "exp",
     "expand_as",
     "full",
     "lerp",
     "less",
+    "less_equal",
     "log1p",
     "masked_select",
     "maximum",
@@ -97,6 +99,19 @@ def divide(x: ArrayLike, y: ArrayLike) -> Array:
     return call("divide", x, y)[0]
 
 
+def equal(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x == y`. NaN equals nothing.
+
+    Args:
+        x (any): The left operand.
+        y (any): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype bool.
+    """
+    return call("equal", x, y)[0]
+
+
 def exp(x: ArrayLike) -> Array:
     """`e` to the power `x`.
 
@@ -167,6 +182,19 @@ def less(x: ArrayLike, y: ArrayLike) -> Array:
         out: Has the broadcast shape, and dtype bool.
     """
     return call("less", x, y)[0]
+
+
+def less_equal(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x <= y`.
+
+    Args:
+        x (any but bool): The left operand.
+        y (any but bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype bool.
+    """
+    return call("less_equal", x, y)[0]
 
 
 def log1p(x: ArrayLike) -> Array:

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from opwire_ops.errors import Unavailable
 from opwire_protos.addresses import parse_address
@@ -29,9 +31,11 @@ class PrivateServer:
             bufsize=0,
             start_new_session=True,  # Ctrl-C in a terminal is for the client.
         )
+        self._socket: Path | None = None
         _running.add(self)
         try:
             self.address = parse_address(self._announcement().partition(" listening on ")[2])
+            self._socket = Path(self.address.host)
         except BaseException:
             self.stop()
             raise
@@ -56,6 +60,10 @@ class PrivateServer:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+        if self._socket:  # A server that was killed has left these behind.
+            with suppress(OSError):
+                self._socket.unlink(missing_ok=True)
+                self._socket.parent.rmdir()
 
 
 def _let_go_in_child() -> None:

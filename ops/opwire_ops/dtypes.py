@@ -31,9 +31,9 @@ class _NumpyDtypes(dict[str, np.dtype[Any]]):
     """Loads ml_dtypes only for bfloat16, since some versions take most of a second to import."""
 
     def __missing__(self, name: str) -> np.dtype[Any]:
-        dtype = self[name] = np.dtype(getattr(import_module("ml_dtypes"), name))
-        _NAMES[dtype] = name
-        return dtype
+        self[name] = np.dtype(getattr(import_module("ml_dtypes"), name))
+        _NAMES[self[name]] = name
+        return self[name]
 
 
 NUMPY = _NumpyDtypes({name: np.dtype(name) for name in ANY if name != "bfloat16"})

@@ -34,12 +34,12 @@ class Address(NamedTuple):
 
 def parse_address(text: str) -> Address:
     if isinstance(text, str):
-        if unix := re.fullmatch(r"unix:(?://)?(.+)", text.strip()):
+        if unix := re.fullmatch(r"unix:(?://)?([^%?#,]+)", text.strip()):  # gRPC reads a URI.
             return Address(unix[1], None)
         if (tcp := _TCP.fullmatch(text.strip())) and int(tcp["port"] or 0) < 2**16:
             return Address(tcp["host"], int(tcp["port"] or DEFAULT_PORT))
     raise InvalidArgument(
         f"{quote(text)} is not an address. Use HOST:PORT, such as {DEFAULT_ADDRESS} or "
-        f"[::1]:{DEFAULT_PORT}, with no http://, or unix:PATH.",
+        f"[::1]:{DEFAULT_PORT}, with no http://, or unix:PATH with none of %?#, in it.",
         "BAD_ADDRESS",
     )

@@ -17,13 +17,16 @@ _MAX_NODE_BYTES = 300
 
 _CLASSES: dict[int, type[errors.Error]] = {
     code_pb2.INVALID_ARGUMENT: errors.InvalidArgument,
-    code_pb2.FAILED_PRECONDITION: errors.CannotInfer,
     code_pb2.RESOURCE_EXHAUSTED: errors.ResourceExhausted,
     code_pb2.UNAVAILABLE: errors.Unavailable,
     code_pb2.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
     code_pb2.UNAUTHENTICATED: errors.Unauthenticated,
     code_pb2.DATA_LOSS: errors.DataLoss,
 }
+_CODES = {kind: code for code, kind in _CLASSES.items()}
+_CODES[errors.CannotInfer] = code_pb2.FAILED_PRECONDITION
+# These mean something narrower than their codes do.
+_BY_REASON = {kind.default_reason: kind for kind in (errors.ShapeError, errors.CannotInfer)}
 
 
 def _shortened(text: str, limit: int) -> str:
@@ -35,7 +38,7 @@ def _shortened(text: str, limit: int) -> str:
 
 
 def encode_error(error: errors.Error) -> status_pb2.Status:
-    codes = (code for code, kind in _CLASSES.items() if isinstance(error, kind))
+    codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
     status = status_pb2.Status(
         code=next(codes, code_pb2.INTERNAL), message=_shortened(str(error), _MAX_MESSAGE_BYTES)
     )
@@ -55,8 +58,7 @@ def decode_error(details: bytes) -> errors.Error | None:
             return None
     except DecodeError:
         return None
-    is_shape = info.reason == errors.ShapeError.default_reason
-    kind = errors.ShapeError if is_shape else error_class(status.code)
+    kind = _BY_REASON.get(info.reason) or error_class(status.code)
     return kind(status.message, info.reason, info.metadata.get("node"))
 
 

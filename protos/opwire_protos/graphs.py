@@ -36,6 +36,8 @@ def encode_attribute(value: AttrValue) -> Attribute:
 
 def _decode_item(message: Attribute) -> Item:
     kind = message.WhichOneof("kind")
+    if kind is None and message.ByteSize():
+        raise InvalidArgument("an attribute's kind is newer than this server.", "BAD_ATTRIBUTE")
     if kind == "list_value":
         raise InvalidArgument("list attributes do not nest. Give a flat list.", "BAD_ATTRIBUTE")
     if kind == "dim_value":

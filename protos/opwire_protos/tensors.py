@@ -71,9 +71,10 @@ class Announced(NamedTuple):
 
 def decode_tensor(tensor: Tensor, label: str) -> Announced | None:
     """Check a Tensor without allocating for it. None is an absent input."""
-    data, shape = tensor.data, tuple(tensor.shape)
-    if not (tensor.dtype or shape or data or tensor.chunked):
+    # ByteSize also counts fields from a newer client, which must not pass for an absent input.
+    if not (tensor.dtype or tensor.ByteSize()):
         return None
+    data, shape = tensor.data, tuple(tensor.shape)
     try:
         spec = Spec.of(shape, decode_dtype(tensor.dtype))
         check_shape(shape)

@@ -32,11 +32,11 @@ def _address(options: Options) -> Iterator[Address]:
 
 def main() -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its notes repeat ours, less clearly.
-    from opwire_server.front import serve
-
     logs.configure()
     try:
         options = parse_options()
+        from opwire_server.front import serve
+
         with _address(options) as address:
             uvloop.run(serve(options, address))
     except Error as error:

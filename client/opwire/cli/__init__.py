@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
 from opwire._private_server import SERVER_COMMAND
 from opwire.cli import ops, run, shape, status
+from opwire.cli.arguments import read_item
 from opwire_ops.errors import Error
 from opwire_ops.version import VERSION
 
@@ -45,6 +47,19 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     return parser, commands.choices
 
 
+def _shielded(word: str) -> str:
+    """argparse takes -1e-3 and -inf for flags, unless they have a space in them."""
+    return f" {word}" if word.startswith("-") and isinstance(read_item(word), float) else word
+
+
+def _drop_output() -> None:
+    """Flush what can be, so that Python does not fail again on it at exit."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words[:1] == ["serve"]:
@@ -54,16 +69,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.parse_args(words)
         parser.print_help(sys.stderr)
         return 2
-    options = commands[words[0]].parse_intermixed_args(words[1:])
+    options = commands[words[0]].parse_intermixed_args([*map(_shielded, words[1:])])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that partial files are removed.
     try:
         options.action(options)
-        sys.stdout.flush()
-    except (Error, MemoryError) as error:
-        print(f"opwire {words[0]}: {str(error) or 'out of memory'}", file=sys.stderr)
-        return 1
+        print(end="", flush=True)
     except BrokenPipeError:  # A reader such as `head` has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
+    except (Error, MemoryError, OSError) as error:
+        print(f"opwire {words[0]}: {str(error) or 'out of memory'}", file=sys.stderr)
+        _drop_output()
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

@@ -92,7 +92,7 @@ def check_writable(path: Path, output_dtypes: Collection[str] = ()) -> None:
 def write(path: Path, arrays: Mapping[str, HostArray]) -> None:
     """Replace `path` whole, or leave it as it was. An .npy file takes one array."""
     check_writable(path, [dtypes.name_of(array.dtype) for array in arrays.values()])
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     partial = target.with_name(f".opwire-{secrets.token_hex(6)}.partial")
     try:
         with partial.open("xb") as file:

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,8 @@ def _read_archive(path: Path, names: Sequence[str]) -> list[HostArray | None]:
             f"{path} holds {quote(keys, 300)}, and the op's next inputs are {list(names)}. "
             f"Choose an array with {path}:KEY."
         )
+    if (unused := [key for key in keys if key not in names]) and not set(names) <= set(keys):
+        print(f"{path}: not using {quote(unused)}; the inputs are {list(names)}.", file=sys.stderr)
     last = max(position for position, name in enumerate(names) if name in keys)
     return [files.read(path, name) if name in keys else None for name in names[: last + 1]]
 
@@ -100,7 +104,7 @@ def _check_destinations(paths: Sequence[Path], signature: Signature, count: int)
             f"{signature.name} gives {count} outputs ({names}), not {len(paths)}. "
             "Give one --out for each, or one .npz or .safetensors file for all."
         )
-    if len({path.resolve() for path in paths}) < len(paths):
+    if len(set(map(os.path.realpath, paths))) < len(paths):
         raise InvalidArgument("two outputs would go to one file. Give each --out its own name.")
 
 

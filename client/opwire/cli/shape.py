@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from opwire._client import Client, connect
+from opwire._client import Client
 from opwire._private_server import PrivateServer
 from opwire.cli import arguments
 from opwire_ops.errors import InvalidArgument, quote
@@ -92,10 +92,7 @@ def main(options: argparse.Namespace) -> None:
     signature = arguments.find_signature(options.op, options.server)
     attrs = arguments.read_attrs(signature, options.attr)
     inputs = [*map(_read_spec, options.inputs)]
-    client = (
-        connect(options.server) if options.server else Client(PrivateServer(["--services=shape"]))
-    )
-    with client:
+    with Client(options.server or PrivateServer(["--services=shape"]), None, None) as client:
         inference = client.infer(options.op, inputs, attrs)
     names = signature.output_names(len(inference.outputs))
     print((_as_json if options.json else _as_text)(inference, names))

@@ -30,6 +30,8 @@ FORMULAS = {
     "divide": Formula(np.divide, "{0} / {1}"),
     "maximum": Formula(np.maximum, "choose(({0} > {1}) | ({0} != {0}), {0}, {1})"),
     "less": Formula(np.less, "{0} < {1}"),
+    "less_equal": Formula(np.less_equal, "{0} <= {1}"),
+    "equal": Formula(np.equal, "{0} == {1}"),
     "not_equal": Formula(np.not_equal, "{0} != {1}"),
     "where": Formula(np.where, "choose({0} != 0, {1}, {2})"),
 }

@@ -45,6 +45,8 @@ multiply = _binary("multiply", "`x * y`. Integers wrap around.", NUMBER)
 divide = _binary("divide", "`x / y`.", FLOAT)
 maximum = _binary("maximum", "The larger of `x` and `y`, or NaN if either is.", NUMBER)
 less = _binary("less", "`x < y`.", NUMBER, "bool")
+less_equal = _binary("less_equal", "`x <= y`.", NUMBER, "bool")
+equal = _binary("equal", "`x == y`. NaN equals nothing.", ANY, "bool")
 not_equal = _binary("not_equal", "`x != y`. NaN differs from everything.", ANY, "bool")
 
 where = Op(
