@@ -130,6 +130,13 @@ def test_the_flag_reports_the_first_bad_index(gpu, name):
     assert not gpu.is_broken()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "int64"])
+def test_unique_of_wide_slices(gpu, dtype):
+    rng = np.random.default_rng(0)
+    x = (rng.integers(-1, 2, (12, 150)) * (rng.random((12, 150)) < 0.01)).astype(dtype)
+    assert_matches_plain(gpu, "unique", [np.tile(x, (2, 1))], {"axis": 0})
+
+
 def test_ctc_without_its_gradient(gpu):
     call = large_call("ctc/float64", 20)
     assert_same(execute(gpu, *call, outputs=[0]), execute(PLAIN, *call, outputs=[0]), 1e-12)

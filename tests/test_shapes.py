@@ -185,6 +185,7 @@ def test_a_constraint_names_its_node_and_reason(client):
         ("swiglu", [f32("N - 5", "N"), f32("M", 3)]),
         ("swiglu", [f32("N + M", "N", "M"), f32(5, 1, 1)]),
         ("lerp", [f32("N"), f32(2), f32(3)]),
+        ("lerp", [f32("N + 1", "N"), f32(4, 4), f32()]),
         ("abs", [f32("-N - 1")]),
     ],
 )

@@ -61,6 +61,21 @@ def test_an_ignore_index_that_float32_would_round_ignores_nothing(client):
     assert client.execute(LOSS, [x, label], {"ignore_index": 2**24 + 1})[0] != 0
 
 
+def test_the_sigmoid_loss_is_accurate_for_labels_far_from_the_unit_range(client):
+    inputs = [np.linspace(-0.05, 0.05, 101, dtype="float32"), np.full(101, -100, "float32")]
+    attrs = {"ignore_index": -1}
+    assert_same(client.execute(LOSS, inputs, attrs), run_reference(LOSS, inputs, attrs), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("value", [2**63, -(2**63) - 1, 10**20, -(10**400)], ids="abcd")
+def test_an_integer_beyond_64_bits_fits_only_a_float_tensor(client, value):
+    attrs = {"paddings": [1, 0], "pad_value": value}
+    want = np.float32([value if value > -(10**99) else -np.inf])
+    assert_same(client.execute("pad", [want[:0]], attrs), [want])
+    with pytest.raises(ow.InvalidArgument, match="must fit int64"):
+        client.execute("pad", [np.zeros(0, "int64")], attrs)
+
+
 def test_the_sign_of_a_zero_attribute_is_not_lost_in_the_plan_cache(client):
     for value in (0.0, -0.0):
         [out] = client.execute("pad", [np.ones(0)], {"paddings": [1, 0], "pad_value": value})
@@ -108,6 +123,7 @@ def test_empty_tensors_cost_nothing_however_wide(client, op, inputs, attrs, shap
         ("one_hot", [[2**62]], {}),
         ("sequence_mask", [[1e300]], {}),
         ("pad", [[1.0]], {"paddings": [0, 2**60]}),
+        ("pad", [np.zeros([1] * 20)], {"paddings": [2**61] * 40}),
         ("unique", [EMPTY], {"axis": 0}),
         ("sum", [EMPTY], {"axis": [1]}),
         ("lerp", [np.ones((10**6, 1)), np.ones(10**6), 0.5], {}),
@@ -115,7 +131,7 @@ def test_empty_tensors_cost_nothing_however_wide(client, op, inputs, attrs, shap
     ],
 )
 def test_a_result_beyond_the_workers_memory_is_refused(client, op, inputs, attrs):
-    with pytest.raises(ow.ResourceExhausted, match=f"{op}: .* GiB"):
+    with pytest.raises(ow.ResourceExhausted, match=f"{op}: .* (GiB|too large to address)"):
         client.execute(op, inputs, attrs)
     assert all(worker.restarts == 0 for worker in client.status().workers)
 

@@ -205,9 +205,9 @@ def test_a_stalled_upload_blocks_nobody_and_is_dropped_when_cancelled(ops, clien
 
 
 HALVES = Graph(
-    {"x": ow.Spec(["N + 1", "H"], "float32")},
+    {"x": ow.Spec(["N + 1", "2 * H + 1"], "float32")},
     [
-        Node("slice", ["x"], {"axes": (1,), "starts": (0,), "ends": ("H // 2",)}, ["left"]),
+        Node("slice", ["x"], {"axes": (1,), "starts": (0,), "ends": ("H",)}, ["left"]),
         Node("unique", ["left"], {}, ["", "first"], "distinct"),
     ],
     ["first", "left", "x"],
@@ -218,7 +218,8 @@ def test_a_graph_binds_its_symbols(client):
     x = np.float32([[5, 3, 9, 9, 9]])
     assert_same(client.run(HALVES, [x]), [np.array([1, 0]), x[:, :2], x])
     for inputs, message in [
-        ([x[:0]], r"must be float32\[N \+ 1, H\]"),
+        ([x[:0]], r"must be float32\[N \+ 1, 2 \* H \+ 1\]"),
+        ([x[:, :4]], r"H = 1, not float32\[1, 4\]"),
         ([x[0]], r"not float32\[5\]"),
         ([x.astype("float64")], "not float64"),
         ([x, x], "takes 1 inputs"),

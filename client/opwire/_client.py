@@ -154,7 +154,7 @@ class Client:
         """The symbolic shapes of an op's outputs, and the constraints that its inputs must meet.
 
         Raises:
-            InvalidArgument: The call can never run.
+            InvalidArgument: The call is shown never to run.
             CannotInfer: It may run, but even the number of its outputs depends on a symbol.
         """
         _check_call(op, inputs, attrs)

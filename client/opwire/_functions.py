@@ -688,6 +688,9 @@ def warpctc(
     Its loss is +inf and its gradient 0, and the rest of the batch is unaffected. A length out
     of range is an error, and so is a used label that is `blank` or outside `[0, C)`.
 
+    To mask a class, use -inf. If every path needs a logit below about -1e15, the gradient is lost
+    to rounding.
+
     Args:
         logits (float32, float64): `[T, B, C]`. Packed: `[R, ...]`, whose trailing dims make `C`.
         label (int32, int64): `[B, L]`. Packed: `[S, 1]`.

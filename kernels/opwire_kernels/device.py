@@ -9,7 +9,7 @@ import numpy as np
 
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
-from opwire_ops.errors import ResourceExhausted
+from opwire_ops.errors import ResourceExhausted, quote
 from opwire_ops.spec import Spec, format_dims
 
 # A NumPy or a CuPy array. Kernels never change one that they are given, so views are safe.
@@ -36,7 +36,12 @@ class Device(ABC):
 
     def check_room(self, shape: Sequence[int], dtype: str) -> None:
         extent = math.prod(filter(None, shape)) * dtypes.NUMPY[dtype].itemsize
-        if extent > (self.memory if all(shape) else dtypes.INT64_MAX):
+        if extent > dtypes.INT64_MAX:
+            raise ResourceExhausted(
+                f"a {dtype} tensor of shape {quote(list(shape))} is too large to address.",
+                "OUT_OF_MEMORY",
+            )
+        if extent > self.memory and all(shape):
             raise ResourceExhausted(
                 f"{dtype}{format_dims(shape)} would take {extent / 2**30:.3g} GiB, and the "
                 f"{self.kind} worker has {self.memory / 2**30:.3g} GiB. Work in smaller pieces.",

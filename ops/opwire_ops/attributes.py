@@ -1,5 +1,6 @@
 """Attributes: how an op declares them, and how a caller's values are checked."""
 
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,9 +33,19 @@ def plain_item(value: Any) -> Item:
         return value
     if not isinstance(value, numbers.Integral):
         raise InvalidArgument(f"{quote(value)} is not a bool, a number, a string or a dtype.")
-    if not dtypes.INT64_MIN <= int(value) <= dtypes.INT64_MAX:
-        raise InvalidArgument("the integer does not fit in 64 bits.")
-    return int(value)
+    return (
+        int(value)
+        if dtypes.INT64_MIN <= int(value) <= dtypes.INT64_MAX
+        else _beyond_int64(int(value))
+    )
+
+
+def _beyond_int64(value: int) -> float:
+    """A double for float tensors to store. It must not round back into int64's range."""
+    if value.bit_length() > 1023:
+        return math.inf if value > 0 else -math.inf
+    rounded = float(value)
+    return math.nextafter(rounded, -math.inf) if rounded == dtypes.INT64_MIN else rounded
 
 
 def plain_value(value: Any) -> AttrValue:
@@ -94,7 +105,9 @@ class Attr:
         except InvalidArgument as error:
             raise self._refusal(f"{self.type_name}: {error}") from None
         if None in items or isinstance(value, tuple) != self.is_list:
-            raise self._refusal(f"{self.type_name}, not {quote(given)}.")
+            is_huge = any(isinstance(item, float) and abs(item) >= 2**63 for item in raw)
+            limit = " Integers must fit in 64 bits." * is_huge
+            raise self._refusal(f"{self.type_name}, not {quote(given)}.{limit}")
         if self.choices and any(item not in self.choices for item in items):
             raise self._refusal(f"one of {', '.join(self.choices)}, not {quote(value)}.")
         return items if self.is_list else items[0]

@@ -8,7 +8,6 @@ from opwire_ops.errors import InvalidArgument, ShapeError
 from opwire_ops.graph import Graph
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Expr
-from opwire_ops.symbolic.dims import leading_atom
 
 
 def bind_symbols(graph: Graph, given: Sequence[Spec]) -> dict[str, int]:
@@ -22,8 +21,10 @@ def bind_symbols(graph: Graph, given: Sequence[Spec]) -> dict[str, int]:
         if declared.dims is not None and declared.rank != actual.rank:
             raise ShapeError(f"input {name} must be {declared}, not {actual}.")
         for dim, size in zip(declared.dims or (), actual.sizes):
-            if isinstance(dim, Expr) and (atom := leading_atom(dim)) and atom.name:
-                binding.setdefault(atom.name, max(size - dim.constant, 0))
+            if isinstance(dim, Expr) and len(dim.terms) == 1:
+                [((atom, *others), factor)] = dim.terms.items()
+                if atom.name and not others:
+                    binding.setdefault(atom.name, max((size - dim.constant) // factor, 0))
     for (name, declared), actual in zip(graph.inputs.items(), given):
         if declared.dims is not None and _evaluated(declared.dims, binding) != actual.dims:
             where = "".join(f", {symbol} = {size}" for symbol, size in binding.items())

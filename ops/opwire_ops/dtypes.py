@@ -1,6 +1,5 @@
 """Element types. A dtype is its NumPy name, such as ``"float32"``."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -65,7 +64,7 @@ def fits(value: Scalar, dtype: str) -> bool:
     if dtype not in INTEGER:
         return True
     limits = np.iinfo(dtype)
-    return math.isfinite(value) and limits.min <= int(value) <= limits.max
+    return limits.min - 1 < value < limits.max + 1
 
 
 def store(values: Sequence[Scalar], dtype: str) -> HostArray:

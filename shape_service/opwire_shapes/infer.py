@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping
 
 from opwire_ops.errors import ShapeError
 from opwire_ops.graph import Graph
-from opwire_ops.inference import Inference, Ledger, Symbol
+from opwire_ops.inference import Constraint, Inference, Ledger, Symbol
 from opwire_ops.op import find_op
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Expr, at_least
-from opwire_ops.symbolic.conditions import defined
+from opwire_ops.symbolic.conditions import defined, parts_of
+from opwire_ops.symbolic.facts import Facts
+
+_MAX_CROSS_CHECKED = 32  # Checking constraints against each other takes quadratic time.
 
 
 def infer_graph(graph: Graph) -> Inference:
@@ -67,10 +70,23 @@ def _admit_callers_sizes(graph: Graph, ledger: Ledger) -> None:
 def _refuse_contradictions(ledger: Ledger) -> None:
     """Look at each constraint again, since later ones may have ruled it out."""
     for constraint in ledger.constraints:
-        if ledger.facts.decide(constraint.condition) is False:
+        if ledger.facts.decide(constraint.condition) is False or _no_case_fits(constraint, ledger):
             others = " and ".join(f"({c})" for c in ledger.constraints if c is not constraint)
             raise ShapeError(
                 f"{constraint.node or 'inputs'}: {constraint.reason} ({constraint}), "
                 f"which cannot hold together with {others}.",
                 node=constraint.node,
             )
+
+
+def _no_case_fits(constraint: Constraint, ledger: Ledger) -> bool:
+    """Whether each alternative in ``N == 1 or N == 4`` breaks some other constraint."""
+    cases = parts_of(constraint.condition, "or")
+    if len(cases) == 1 or len(ledger.constraints) > _MAX_CROSS_CHECKED:
+        return False
+    for case in cases:
+        supposed = Facts()
+        supposed.learn(case)
+        if all(supposed.decide(other.condition) is not False for other in ledger.constraints):
+            return False
+    return True

@@ -1,6 +1,7 @@
 """The CPU, with a pool of threads for routines that release the GIL."""
 
 import importlib
+import math
 import platform
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -10,12 +11,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opwire_kernels.cpu import machine
-from opwire_kernels.device import Device
+from opwire_kernels.device import Array, Device
+from opwire_ops.dtypes import NUMPY
 
 R = TypeVar("R")
 
 # Waking a thread takes about as long as touching this many elements.
 WORK_PER_THREAD = 1 << 17
+_HUGE_PAGE = 2 << 20
 
 
 class CpuDevice(Device):
@@ -36,6 +39,16 @@ class CpuDevice(Device):
             f"{self.memory / 2**30:.0f} GiB"
         )
         self._pool = ThreadPoolExecutor(max(self.threads - 1, 1), "kernel")
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Array:
+        """Large arrays start on a huge page, so that none of them is left in small ones."""
+        self.check_room(shape, dtype)
+        size = math.prod(shape) * NUMPY[dtype].itemsize
+        if size < 2 * _HUGE_PAGE:
+            return np.empty(shape, NUMPY[dtype])
+        memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
+        start = -memory.ctypes.data % _HUGE_PAGE
+        return memory[start : start + size].view(NUMPY[dtype]).reshape(shape)
 
     def prefers_tuned(self, work: int, threshold: int) -> bool:
         if work < threshold:

@@ -7,7 +7,7 @@ import numpy as np
 from opwire_kernels.cuda import ctc, fusion
 from opwire_kernels.cuda.launcher import WARP, Launcher, instantiate
 from opwire_kernels.device import Array, dtype_of
-from opwire_kernels.fusion.evaluate import contiguous
+from opwire_kernels.fusion.evaluate import contiguous, copy
 from opwire_kernels.ops.masks import compress, fill_prefixes, mark_classes
 from opwire_kernels.ops.pooling import scatter_last
 from opwire_kernels.ops.search import search_rows
@@ -16,6 +16,7 @@ from opwire_kernels.ops.unique import find_runs, stable_order, take_rows
 __all__ = ["ctc", "fusion"]
 
 _TILE = 1024  # Elements that one warp scans, as in prelude.cuh.
+_SORTED_COLUMNS = 8  # CuPy's lexsort runs a whole sort for each column.
 
 
 def _row_packs(out: Array) -> tuple[str, int]:
@@ -93,7 +94,20 @@ def _(device: Launcher, items: Array, infinity: int) -> Array:
         device.launch(_grouping(items), "order_keys", items.size, keys, items, items.size, infinity)
     if items.shape[1] == 1:
         return device.xp.argsort(keys.reshape(-1), kind="stable")
+    while keys.shape[1] > _SORTED_COLUMNS:
+        keys = _ranked_groups(device, keys)
     return device.xp.lexsort(contiguous(device, keys.T[::-1]))
+
+
+def _ranked_groups(device: Launcher, keys: Array) -> Array:
+    """Narrower rows in the same order: each group of columns becomes its rank among all groups."""
+    count, width = keys.shape
+    padded = device.zeros((count, -(-width // _SORTED_COLUMNS) * _SORTED_COLUMNS), dtype_of(keys))
+    copy(device, padded[:, :width], keys)
+    groups = padded.reshape(-1, _SORTED_COLUMNS)
+    order, ranks = stable_order(device, groups, 0), device.empty([len(groups)], "int64")
+    find_runs(device, take_rows(device, groups, order), 0, ranks, order)
+    return ranks.reshape(count, -1)
 
 
 @take_rows.tuned("cuda")

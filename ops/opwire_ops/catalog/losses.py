@@ -57,8 +57,10 @@ def sigmoid_loss_parts(
     is_exact = store([ignore_index], dtype).item() == ignore_index
     counted = not_equal(label, ignore_index if is_exact else math.nan)
     tail = log1p(exp(-abs_(x)))
-    positive = pos_weight * label if pos_weight else label
-    loss = positive * (maximum(-x, 0) + tail) + (1 - label) * (maximum(x, 0) + tail)
+    if pos_weight:
+        loss = pos_weight * label * (maximum(-x, 0) + tail) + (1 - label) * (maximum(x, 0) + tail)
+    else:  # The tail's two shares add up to 1, and would cancel badly for a label far from [0, 1].
+        loss = label * maximum(-x, 0) + (1 - label) * maximum(x, 0) + tail
     loss = where(counted, loss, 0)
     return loss / maximum(sum_(counted), 1).astype(dtype) if normalize else loss
 
@@ -73,6 +75,9 @@ warpctc = Op(
     A sequence with fewer frames than its label has entries and adjacent repeats is infeasible.
     Its loss is +inf and its gradient 0, and the rest of the batch is unaffected. A length out
     of range is an error, and so is a used label that is `blank` or outside `[0, C)`.
+
+    To mask a class, use -inf. If every path needs a logit below about -1e15, the gradient is lost
+    to rounding.
     """,
     inputs=[
         Input("logits", WIDE, "`[T, B, C]`. Packed: `[R, ...]`, whose trailing dims make `C`."),

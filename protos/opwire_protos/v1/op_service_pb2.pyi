@@ -130,8 +130,8 @@ class GraphRequest(_message.Message):
 
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]:
-        """A tensor for each of the graph's inputs. A symbol takes its value from a dim that is that
-        symbol alone, or plus a constant, so each must appear in that way at least once.
+        """A tensor for each of the graph's inputs. A symbol takes its value from a dim such as
+        N or 2 * N + 1, so each must appear at least once in a dim of that form.
         """
 
     def __init__(
