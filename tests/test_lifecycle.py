@@ -101,6 +101,15 @@ def test_a_worker_that_hangs_or_dies():
         health.cancel()
 
 
+def test_workers_are_replaced_at_the_first_try_while_the_front_is_busy(capfd):
+    with serving("--devices=cpu") as server, ow.connect(server.address) as client:
+        for kills in range(1, 9):
+            os.kill(worker(client, "cpu").pid, signal.SIGKILL)
+            wait_until(lambda kills=kills: worker(client, "cpu").restarts == kills)
+            assert client.execute("abs", [-kills]) == [kills]
+        assert "failed to start" not in capfd.readouterr().err
+
+
 def test_sigterm_finishes_running_requests_and_a_client_finds_the_next_server(tmp_path):
     address, x = f"unix:{tmp_path}/socket", np.full(1 << 20, -1.0)
     uploading, signalled = threading.Event(), threading.Event()

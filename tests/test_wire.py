@@ -241,7 +241,7 @@ def test_a_graph_binds_its_symbols(client):
 def test_malformed_graphs(ops, damage, words):
     request = GraphRequest(graph=encode_graph(HALVES))
     damage(request.graph)
-    tensors.encode_tensors([np.ones((1, 2), "float32")], request.inputs)
+    tensors.encode_tensors([np.ones((1, 3), "float32")], request.inputs)
     _, reason, _, message = refusal(lambda: list(ops.Run(iter([RunRequest(graph=request)]))))
     assert reason == "BAD_GRAPH"
     assert words in message

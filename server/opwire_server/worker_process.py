@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +17,7 @@ log = logging.getLogger("opwire.front")
 _MAX_REQUESTS = 64  # Each takes one of the worker's threads. Others wait their turn.
 _SOCKET_BUFFER = 2 << 20
 _RESTART_WAIT = 10.0
+_EXIT_WAIT = 2.0
 
 
 class WorkerProcess:
@@ -28,7 +30,7 @@ class WorkerProcess:
         self._finished = self._restarts = 0
         self._turns = asyncio.Semaphore(_MAX_REQUESTS)
         self._idle: list[FrontEnd] = []
-        self._process: asyncio.subprocess.Process | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -39,54 +41,64 @@ class WorkerProcess:
     async def _spawn(self) -> None:
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
+        arguments = [self.name, str(theirs.fileno()), str(self._threads or 0)]
         with theirs:
-            self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "opwire_server.worker"),
-                *(self.name, str(theirs.fileno()), str(self._threads or 0)),
+            # uvloop would fork(), and gRPC's fork handlers can crash the child. Popen runs none.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "opwire_server.worker", *arguments],
                 pass_fds=[theirs.fileno()],
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.DEVNULL,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the front, which drains first.
             )
-        greeting = await asyncio.get_running_loop().sock_recv(self._control, 4096)
+        greeting = await self._hear()
         text = greeting[1:].decode(errors="replace")
         if not greeting.startswith(b"+"):
-            self._control.close()
-            await self._process.wait()
+            await self._end()
             raise Unavailable(f"the {self.name} worker failed to start: {text or 'it crashed'}")
         self._description = text
         self.ready.set()
         self._on_change()
 
-    async def _supervise(self) -> None:
-        while self._process:
-            status = await self._process.wait()
-            log.error("The %s worker ended with status %d. Replacing it.", self.name, status)
-            self._disconnect()
-            self._restarts += 1
-            try:
-                await self._spawn()
-            except (Unavailable, OSError) as error:
-                log.error("%s", error)
-                await asyncio.sleep(1)
+    async def _hear(self) -> bytes:
+        """What the worker says on the control socket, or nothing once it has died."""
+        with suppress(ConnectionError):
+            return await asyncio.get_running_loop().sock_recv(self._control, 4096)
+        return b""
 
-    def _disconnect(self) -> None:
+    async def _supervise(self) -> None:
+        while True:
+            await self._hear()
+            self._restarts += 1
+            status = await self._end()
+            log.error("The %s worker ended with status %s. Replacing it.", self.name, status)
+            while not self.ready.is_set():
+                try:
+                    await self._spawn()
+                except (Unavailable, OSError) as error:
+                    log.error("%s", error)
+                    await asyncio.sleep(1)
+
+    async def _end(self) -> int | None:
+        """Close the control socket, which tells the worker to exit, and collect its status."""
         self.ready.clear()
         self._on_change()
-        self._control.close()
         while self._idle:
             self._idle.pop().close()
+        if self._process is None:
+            return None
+        self._control.close()
+        try:
+            return await asyncio.to_thread(self._process.wait, _EXIT_WAIT)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            return await asyncio.to_thread(self._process.wait)
 
     async def stop(self) -> None:
         if self._supervisor:
             self._supervisor.cancel()
-        if self._process:
-            self._disconnect()
-            try:
-                await asyncio.wait_for(self._process.wait(), 2)
-            except TimeoutError:
-                self._process.kill()
-                await self._process.wait()
+            await asyncio.wait([self._supervisor])
+        await self._end()
 
     def _connect(self) -> FrontEnd:
         ours, theirs = socket.socketpair()
