@@ -1,7 +1,7 @@
 """The gRPC channel: unary calls, standing Run streams, deadlines, and typed errors.
 
-The caller's thread never enters grpc, and waits only on queues. Ctrl-C raises wherever that
-thread happens to be, and inside grpc it can leave one of the channel's locks held for good.
+The caller's thread only uses queues. Ctrl-C raises wherever that thread happens to be, and
+inside grpc or `threading` it can leave a lock held for good.
 """
 
 import itertools
@@ -52,13 +52,12 @@ class _Stream:
     `results` gets each request's outputs, or the exception that ended the stream.
     """
 
-    def __init__(self, run: Any) -> None:
+    def __init__(self) -> None:
         self.results: SimpleQueue[list[HostArray] | Exception] = SimpleQueue()
         self._outbox: SimpleQueue[Iterator[bytes] | None] = SimpleQueue()
         self._exchange: Exchange | None = None
         self._call: Any = None
         self._is_cancelled = False
-        _in_background(self._read, run)
 
     def send(self, exchange: Exchange) -> None:
         self._exchange = exchange
@@ -70,7 +69,8 @@ class _Stream:
         except Exception as error:  # From the progress callback. grpc would only log it.
             self.results.put(error)
 
-    def _read(self, run: Any) -> None:
+    def read(self, run: Any) -> None:
+        """Open the call, and deliver its replies until it ends."""
         try:
             self._call = run(itertools.chain.from_iterable(iter(self._outbox.get, None)))
             if self._is_cancelled:
@@ -108,8 +108,8 @@ class Transport:
         self._pid = os.getpid()
         self._has_answered = self._is_closed = False
         self._idle: list[_Stream] = []
-        self._discarded: SimpleQueue[_Stream | None] = SimpleQueue()
-        self._janitor = _in_background(self._clean_up)
+        self._chores: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._helper = _in_background(self._do_chores)
 
     @property
     def is_inherited(self) -> bool:
@@ -138,7 +138,7 @@ class Transport:
                 except Exception as error:
                     results.put(error.with_traceback(None))
 
-            _in_background(call)
+            self._start(call)
             return self._wait(results, deadline)
 
         return self._retrying(attempt, min(self._timeout, limit))
@@ -150,12 +150,12 @@ class Transport:
                 stream.send(Exchange(request, progress))
                 outputs = self._wait(stream.results, deadline)
             except BaseException:
-                self._discarded.put(stream)
+                self._chores.put(stream.cancel)
                 raise
             if len(self._idle) < _MAX_IDLE_STREAMS:
                 self._idle.append(stream)
             else:
-                self._discarded.put(stream)
+                self._chores.put(stream.cancel)
             return outputs
 
         return self._retrying(attempt, self._timeout)
@@ -163,9 +163,15 @@ class Transport:
     def _borrow(self) -> _Stream:
         with suppress(IndexError):
             while not (stream := self._idle.pop()).results.empty():
-                self._discarded.put(stream)
+                self._chores.put(stream.cancel)
             return stream
-        return _Stream(self._run)
+        stream = _Stream()
+        self._start(stream.read, self._run)
+        return stream
+
+    def _start(self, job: Callable[..., None], *args: object) -> None:
+        self._chores.put(lambda: _in_background(job, *args))
+        self._check_open()  # A chore that was queued after closing is never done.
 
     def _retrying(self, attempt: Callable[[float], T], timeout: float) -> T:
         """Requests change nothing on the server, so one that was cut off can be sent again."""
@@ -224,16 +230,16 @@ class Transport:
             "Check the address, or start one there with `opwire serve`."
         )
 
-    def _clean_up(self) -> None:
-        for stream in iter(self._discarded.get, None):
-            stream.cancel()
+    def _do_chores(self) -> None:
+        for chore in iter(self._chores.get, None):
+            chore()
         self._channel.close()  # This ends every other call.
 
     def close(self) -> None:
         if not self.is_inherited:
             self._is_closed = True
-            self._discarded.put(None)
-            self._janitor.join(5)
+            self._chores.put(None)
+            self._helper.join(5)
 
 
 def _cause(details: str) -> str:

@@ -1,0 +1,72 @@
+"""Finding GPUs and routing to them, in a real server whose driver is a mock that reports two."""
+
+import importlib.util
+import os
+import subprocess
+
+import grpc
+import numpy as np
+import pytest
+
+import opwire as ow
+from opwire_protos.tensors import encode_tensors
+from opwire_protos.v1.op_service_pb2 import ExecuteRequest
+from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
+from support import emulated_gpu
+from support.cases import ROOT
+from support.servers import opwire, serving
+
+pytestmark = pytest.mark.skipif(
+    not (emulated_gpu.is_available() and importlib.util.find_spec("cupy")),
+    reason="needs g++ 12 or later, and a cuda extra",
+)
+
+_DRIVER = b"int cuInit(int) { return 0; } int cuDeviceGetCount(int* n) { *n = 2; return 0; }"
+
+_EMULATE = """
+import os, sys, types
+
+def open_gpu(index):
+    if str(index) in os.environ["BROKEN_GPUS"]:
+        raise RuntimeError("it fell off the bus")
+    from support.emulated_gpu import EmulatedGpu
+    return EmulatedGpu()
+
+sys.modules["opwire_kernels.cuda.device"] = types.SimpleNamespace(CudaDevice=open_gpu)
+"""
+
+
+@pytest.fixture
+def two_gpus(tmp_path):
+    command = [emulated_gpu.COMPILER, "-shared", "-fPIC", "-x", "c++", "-", "-o", "libcuda.so.1"]
+    subprocess.run(command, input=b'extern "C" {%s}' % _DRIVER, cwd=tmp_path, check=True)
+    (tmp_path / "sitecustomize.py").write_text(_EMULATE)
+    return {
+        "LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', tmp_path)}",
+        "PYTHONPATH": f"{tmp_path}:{ROOT / 'tests'}",
+        "BROKEN_GPUS": "",
+    }
+
+
+def test_each_gpu_gets_a_worker_and_requests_go_where_they_ask(two_gpus):
+    with (
+        serving(env=two_gpus) as server,
+        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        places = {"": "cuda:0", "cuda": "cuda:0", "cuda:1": "cuda:1", "cpu": "cpu"}
+        for device, place in places.items():
+            request = ExecuteRequest(op="negative", device=device)
+            encode_tensors([np.int8([3])], request.inputs)
+            response = OpServiceStub(channel).Execute(request)
+            assert (response.device, response.outputs[0].data) == (place, b"\xfd")
+        with pytest.raises(ow.InvalidArgument, match=r"no cuda:2\. Use cpu or cuda:0 or cuda:1"):
+            ow.connect(server.address, device="cuda:2")
+
+
+def test_a_gpu_that_fails_to_start_is_never_replaced_by_the_cpu(two_gpus):
+    env = {**two_gpus, "BROKEN_GPUS": "01"}
+    with serving(env=env) as server, pytest.raises(ow.InvalidArgument, match="fell off the bus"):
+        ow.connect(server.address, device="cuda")
+    result = opwire("serve", "--listen=127.0.0.1:0", "--devices=cuda", env={**os.environ, **env})
+    assert result.returncode == 1
+    assert "the cuda:0 worker failed to start: it fell off the bus" in result.stderr
