@@ -8,7 +8,7 @@ from pathlib import Path
 from generated_files import ROOT, write_or_check
 
 from opwire_ops.attributes import Attr
-from opwire_ops.op import OPS
+from opwire_ops.op import OPS, all_signatures
 from opwire_ops.signature import Signature, format_default
 
 FUNCTIONS = ROOT / "client" / "opwire" / "_functions.py"
@@ -125,7 +125,7 @@ def section(signature: Signature) -> str:
 
 
 def generate() -> dict[Path, str]:
-    signatures = [OPS[name].signature for name in sorted(OPS)]
+    signatures = all_signatures()
     functions = [_FUNCTIONS_HEADER.format(names=sorted(OPS)), *map(function, signatures)]
     index = "\n".join(f"| [{s.name}](#{s.name}) | {s.summary} |" for s in signatures)
     return {

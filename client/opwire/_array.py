@@ -23,7 +23,7 @@ from opwire_ops.graph import Graph, Node
 from opwire_ops.inference import Ledger
 from opwire_ops.op import Op, find_op
 from opwire_ops.signature import Input
-from opwire_ops.spec import Spec
+from opwire_ops.spec import Spec, spec_of
 
 # A chain is computed when it has this many calls, or has gathered this many bytes of snapshots
 # since its first, so that loops hold bounded memory.
@@ -152,7 +152,7 @@ class Array:
 
 
 def _snapshot(client: Client, array: HostArray) -> Array:
-    return Array(client, Spec.of(array.shape, dtypes.name_of(array.dtype)), array.copy())
+    return Array(client, spec_of(array), array.copy())
 
 
 def asarray(value: Any, dtype: Any = None) -> Array:
@@ -257,13 +257,13 @@ def _compute(arrays: Sequence[Array]) -> None:
     siblings = (output() for record in roots for output in record.outputs)
     wanted = [each for each in siblings if each is not None]
     graph = Graph(
-        {name: Spec.of(each._value().shape, each._spec.dtype) for name, each in known.items()},
+        {name: each._spec for name, each in known.items()},
         [node(record) for record in sorted(calls, key=lambda record: record.serial)],
         [each._name for each in wanted],
     )
     values = _client_of(wanted).run(graph, [each._source for each in known.values()])
     for array, value in zip(wanted, values):
-        array._spec, array._source = Spec.of(value.shape, array._spec.dtype), value
+        array._spec, array._source = spec_of(value), value
 
 
 def _map_arrays(tree: Any, change: Callable[[Array], Any]) -> Any:

@@ -26,14 +26,15 @@ def call_request(
     op: str, inputs: Sequence[HostArray | None], attrs: Attrs, outputs: Sequence[int], device: str
 ) -> Request:
     call = ExecuteRequest(op=op, attributes=encode_attrs(attrs), outputs=outputs, device=device)
-    payload = tensors.encode_tensors(inputs, call.inputs)
-    return Request(RunRequest(execute=call).SerializeToString(), payload)
+    request = RunRequest(execute=call)
+    payload = tensors.encode_tensors(inputs, request.execute.inputs)
+    return Request(request.SerializeToString(), payload)
 
 
 def graph_request(graph: Graph, inputs: Sequence[HostArray], device: str) -> Request:
-    run = GraphRequest(graph=encode_graph(graph), device=device)
-    payload = tensors.encode_tensors(inputs, run.inputs)
-    return Request(RunRequest(graph=run).SerializeToString(), payload)
+    request = RunRequest(graph=GraphRequest(graph=encode_graph(graph), device=device))
+    payload = tensors.encode_tensors(inputs, request.graph.inputs)
+    return Request(request.SerializeToString(), payload)
 
 
 class Exchange:
@@ -44,7 +45,6 @@ class Exchange:
         self._progress: Progress = progress or (lambda direction, done, total: None)
         self._outputs: list[HostArray] = []
         self._assembler: chunks.Assembler | None = None
-        self._download_size = 0
 
     def messages(self) -> Iterator[bytes]:
         yield self._header
@@ -61,7 +61,7 @@ class Exchange:
             else:
                 chunk = chunks.decode_chunk(message)
                 self._assembler.feed(chunk or memoryview(parse(RunResponse, message).chunk))
-                total = self._download_size
+                total = self._assembler.total
                 self._progress("download", total - self._assembler.missing, total)
         except InvalidArgument as error:
             raise DataLoss(f"the server's reply is damaged: {error}") from None
@@ -75,5 +75,4 @@ class Exchange:
             if not (announced := tensors.decode_tensor(tensor, f"output {position}")):
                 raise InvalidArgument(f"output {position} is missing.")
             self._outputs.append(tensors.make_array(announced, payload))
-        self._download_size = tensors.payload_size(payload)
         return chunks.Assembler(payload)

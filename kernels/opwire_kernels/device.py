@@ -1,6 +1,5 @@
 """What kernels need from the hardware that they run on."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -10,7 +9,7 @@ import numpy as np
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import ResourceExhausted, quote
-from opwire_ops.spec import Spec, format_dims
+from opwire_ops.spec import Spec, extent, format_dims
 
 # A NumPy or a CuPy array. Kernels never change one that they are given, so views are safe.
 Array: TypeAlias = Any
@@ -35,15 +34,15 @@ class Device(ABC):
         """Whether to run the tuned form of a routine, which is loaded if so."""
 
     def check_room(self, shape: Sequence[int], dtype: str) -> None:
-        extent = math.prod(filter(None, shape)) * dtypes.NUMPY[dtype].itemsize
-        if extent > dtypes.INT64_MAX:
+        size = extent(shape, dtype)
+        if size > dtypes.INT64_MAX:
             raise ResourceExhausted(
                 f"a {dtype} tensor of shape {quote(list(shape))} is too large to address.",
                 "OUT_OF_MEMORY",
             )
-        if extent > self.memory and all(shape):
+        if size > self.memory and all(shape):
             raise ResourceExhausted(
-                f"{dtype}{format_dims(shape)} would take {extent / 2**30:.3g} GiB, and the "
+                f"{dtype}{format_dims(shape)} would take {size / 2**30:.3g} GiB, and the "
                 f"{self.kind} worker has {self.memory / 2**30:.3g} GiB. Work in smaller pieces.",
                 "OUT_OF_MEMORY",
             )

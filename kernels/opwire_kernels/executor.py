@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opwire_kernels import ops as _registers_kernels  # noqa: F401
-from opwire_kernels.device import Array, Device, dtype_of
+from opwire_kernels.device import Array, Device
 from opwire_kernels.fusion.evaluate import contiguous, run_fusion
 from opwire_kernels.fusion.fuser import FusedStep, fuse
 from opwire_kernels.kernel import KERNELS, Call
@@ -18,7 +18,7 @@ from opwire_ops.errors import ResourceExhausted
 from opwire_ops.graph import Graph, Node
 from opwire_ops.inference import Ledger
 from opwire_ops.op import Op, find_op
-from opwire_ops.spec import Spec
+from opwire_ops.spec import Spec, spec_of
 
 
 def run_graph(
@@ -28,12 +28,12 @@ def run_graph(
     between_nodes: Callable[[], None] = lambda: None,
 ) -> list[Array]:
     """The graph's outputs, C-contiguous. `between_nodes` may raise to abandon the run."""
-    binding = bind_symbols(graph, [Spec.of(each.shape, dtype_of(each)) for each in inputs])
+    binding = bind_symbols(graph, [*map(spec_of, inputs)])
     values = dict(zip(graph.inputs, inputs))
     last_reader: dict[str, Node | None] = dict.fromkeys(graph.outputs)
     needed: list[Node] = []
     for node in reversed(graph.nodes):
-        if not node.outputs or any(name in last_reader for name in node.outputs):
+        if any(name in last_reader for name in node.outputs):
             needed.append(node)
             last_reader.update({n: node for n in node.inputs if n and n not in last_reader})
 

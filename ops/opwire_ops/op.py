@@ -164,6 +164,10 @@ class Op:
             raise InvalidArgument(f"dtypes differ: {listed}. Cast them to one dtype.", "BAD_DTYPE")
 
 
+def all_signatures() -> list[Signature]:
+    return [OPS[name].signature for name in sorted(OPS)]
+
+
 def unknown_op(name: object, known: Iterable[str]) -> InvalidArgument:
     return InvalidArgument(
         f"there is no op {quote(name)}.{suggestion(name, known)} `opwire ops` lists them all.",

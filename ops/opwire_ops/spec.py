@@ -115,6 +115,16 @@ class Spec:
         return f"Spec({listed(self.dims)}, {self.dtype!r}{values})"
 
 
+def spec_of(array: Any) -> Spec:
+    """The shape and dtype of a NumPy or CuPy array."""
+    return Spec.of(array.shape, dtypes.name_of(array.dtype))
+
+
+def extent(shape: Sequence[int], dtype: str) -> int:
+    """The bytes that strides must span. NumPy limits this even for an empty array."""
+    return math.prod(filter(None, shape)) * dtypes.NUMPY[dtype].itemsize
+
+
 def format_dims(dims: Iterable[Dim]) -> str:
     return f"[{', '.join(map(str, dims))}]"
 

@@ -53,7 +53,7 @@ class Assembler:
     """Fills a payload from chunks that may be cut anywhere."""
 
     def __init__(self, payload: Sequence[memoryview]) -> None:
-        self.missing = sum(map(len, payload))
+        self.total = self.missing = sum(map(len, payload))
         self._unfilled = deque(payload)
 
     def feed(self, chunk: memoryview) -> None:

@@ -1,6 +1,5 @@
 """Tensors to and from messages. The bytes of large ones travel apart, as one chunked payload."""
 
-import math
 from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, ShapeError
-from opwire_ops.spec import Spec, check_shape
+from opwire_ops.spec import Spec, check_shape, extent
 from opwire_protos.v1.tensor_pb2 import DataType, Tensor
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -78,7 +77,7 @@ def decode_tensor(tensor: Tensor, label: str) -> Announced | None:
     try:
         spec = Spec.of(shape, decode_dtype(tensor.dtype))
         check_shape(shape)
-        if math.prod(filter(None, shape)) * dtypes.NUMPY[spec.dtype].itemsize > dtypes.INT64_MAX:
+        if extent(shape, spec.dtype) > dtypes.INT64_MAX:
             raise ShapeError(f"{spec} is too large to address.")
         if tensor.chunked and data:
             raise InvalidArgument("a chunked tensor must have no data of its own.", "BAD_TENSOR")

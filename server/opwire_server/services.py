@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 
 from opwire_ops.errors import Error, InvalidArgument, Unavailable
-from opwire_ops.op import OPS
+from opwire_ops.op import all_signatures
 from opwire_ops.version import VERSION
 from opwire_protos import chunks
 from opwire_protos.descriptions import ServerStatus, encode_signature, encode_status
@@ -96,7 +96,7 @@ class Services:
         self._started = time.monotonic()
         self._idle_streams: set[asyncio.Timeout] = set()
         self._draining = False
-        signatures = [encode_signature(OPS[name].signature) for name in sorted(OPS)]
+        signatures = map(encode_signature, all_signatures())
         self._catalog = op_service_pb2.ListOpsResponse(ops=signatures).SerializeToString()
 
     def add_to(self, server: grpc.aio.Server) -> None:

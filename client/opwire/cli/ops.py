@@ -5,7 +5,7 @@ import argparse
 from opwire._client import connect
 from opwire.cli import arguments
 from opwire.cli.tables import format_table
-from opwire_ops.op import OPS, unknown_op
+from opwire_ops.op import all_signatures, unknown_op
 from opwire_ops.signature import Signature
 
 DESCRIPTION = "List the ops, or describe one."
@@ -35,9 +35,10 @@ def _describe(signature: Signature) -> str:
 def main(options: argparse.Namespace) -> None:
     if options.server:
         with connect(options.server) as client:
-            signatures = {signature.name: signature for signature in client.ops()}
+            listed = client.ops()
     else:
-        signatures = {name: OPS[name].signature for name in sorted(OPS)}
+        listed = all_signatures()
+    signatures = {signature.name: signature for signature in listed}
     if options.op is None:
         print(format_table([(name, each.summary) for name, each in signatures.items()]))
     elif options.op in signatures:

@@ -14,11 +14,10 @@ import numpy as np
 from opwire._client import connect
 from opwire.cli import arguments, files
 from opwire.cli.progress import TransferBars
-from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, quote, suggestion
 from opwire_ops.signature import Signature
-from opwire_ops.spec import Spec
+from opwire_ops.spec import spec_of
 
 DESCRIPTION = """\
 Run one op on tensors from files.
@@ -109,7 +108,7 @@ def _check_destinations(paths: Sequence[Path], signature: Signature, count: int)
 
 
 def _report(outputs: dict[str, HostArray], paths: Sequence[Path]) -> None:
-    kinds = {name: Spec.of(a.shape, dtypes.name_of(a.dtype)) for name, a in outputs.items()}
+    kinds = {name: spec_of(array) for name, array in outputs.items()}
     if not paths:
         for name, array in outputs.items():
             print(f"{name}: {kinds[name]}\n{np.array2string(array)}")

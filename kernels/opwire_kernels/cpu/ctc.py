@@ -10,7 +10,7 @@ from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.cpu.intrinsics import choose
 from opwire_kernels.cpu.scalar_math import exp, log1p
 from opwire_kernels.device import Array, dtype_of
-from opwire_kernels.ops.ctc import Batch, ctc
+from opwire_kernels.ops.ctc import Batch, ctc, skip_weights
 
 _NEVER = -math.inf
 _LANES = 64
@@ -120,14 +120,11 @@ def _sweeps(
 
 
 def _sequence(device: CpuDevice, logits: Array, batch: Batch, b: int, grad: Array | None) -> float:
-    label = batch.labels[batch.label_starts[b] : batch.label_starts[b + 1]]
-    frames, states = int(batch.frames[b]), 2 * len(label) + 1
+    classes = batch.classes(b)
+    frames, states = int(batch.frames[b]), len(classes)
     if not frames:
-        return _NEVER if len(label) else 0
-    classes = np.full(states, batch.blank)
-    classes[1::2] = label
-    skips = np.full(states + 2, _NEVER)
-    skips[2:states][classes[2:] != classes[:-2]] = 0
+        return _NEVER if states > 1 else 0
+    skips = np.append(skip_weights(classes), [_NEVER, _NEVER])  # The backward sweep looks ahead.
     rows = (logits, int(batch.first_rows[b]), batch.row_step)
     shifts = np.empty((frames, 2))
     if grad is None:

@@ -12,7 +12,7 @@ from opwire_kernels.cuda.launcher import BLOCK, Launcher
 from opwire_kernels.device import Array, dtype_of
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
-from opwire_ops.spec import Spec
+from opwire_ops.spec import Spec, spec_of
 
 # Pinned memory crosses the bus about nine times faster. CuPy pools it and never gives it back,
 # so the largest tensors stay pageable.
@@ -62,7 +62,7 @@ class CudaDevice(Launcher):
 
     def download(self, array: Array) -> HostArray:
         assert array.flags.c_contiguous
-        out = self.host_buffer(Spec.of(array.shape, dtype_of(array)))
+        out = self.host_buffer(spec_of(array))
         if array.size:
             array.data.copy_to_host(out.ctypes.data, out.nbytes)
         return out

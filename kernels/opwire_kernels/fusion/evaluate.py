@@ -73,6 +73,10 @@ def contiguous(device: Device, array: Array) -> Array:
     return out
 
 
+def flat(device: Device, array: Array) -> Array:
+    return contiguous(device, array).reshape(array.size)
+
+
 def cast(device: Device, array: Array, dtype: str) -> Array:
     """`array` as `dtype`, C-contiguous."""
     if dtype_of(array) == dtype:

@@ -35,6 +35,20 @@ class Batch(NamedTuple):
         """For each sequence, the length of its label with blanks around every entry."""
         return np.asarray(2 * np.diff(self.label_starts) + 1)
 
+    def classes(self, b: int) -> HostArray:
+        """The class that each of sequence `b`'s states emits."""
+        label = self.labels[self.label_starts[b] : self.label_starts[b + 1]]
+        classes = np.full(2 * len(label) + 1, self.blank)
+        classes[1::2] = label
+        return classes
+
+
+def skip_weights(classes: HostArray) -> HostArray:
+    """In log space, whether each state may be reached from two states back."""
+    skips = np.full(len(classes), -np.inf)
+    skips[2:][classes[2:] != classes[:-2]] = 0
+    return skips
+
 
 def _work(logits: Array, batch: Batch, *_: object) -> int:
     return int(batch.frames @ (batch.states + logits.shape[1]))
@@ -49,15 +63,13 @@ def ctc(device: Device, logits: Array, batch: Batch, loss: Array, grad: Array | 
     if grad is not None:
         grad[...] = 0
     for b, frames in enumerate(batch.frames):
-        label = batch.labels[batch.label_starts[b] : batch.label_starts[b + 1]]
+        classes = batch.classes(b)
         if not frames:
-            loss[b] = np.inf if len(label) else 0
+            loss[b] = np.inf if len(classes) > 1 else 0
             continue
         scores = logits[batch.first_rows[b] :: batch.row_step][:frames].astype(np.float64)
         scores -= scores.max(axis=1, keepdims=True)
         scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
-        classes = np.full(2 * len(label) + 1, batch.blank)
-        classes[1::2] = label
         emitted = scores[:, classes]
         forward = _arrivals(emitted, classes) + emitted
         total = np.logaddexp.reduce(forward[-1, -2:])
@@ -71,8 +83,7 @@ def ctc(device: Device, logits: Array, batch: Batch, loss: Array, grad: Array | 
 
 def _arrivals(emitted: HostArray, classes: HostArray) -> HostArray:
     """The log-probability of reaching each state at each frame, before that frame emits."""
-    skips = np.full(len(classes), -np.inf)
-    skips[2:][classes[2:] != classes[:-2]] = 0
+    skips = skip_weights(classes)
     previous = np.full(len(classes) + 2, -np.inf)
     previous[2] = 0
     arrivals = np.empty_like(emitted)

@@ -1,6 +1,6 @@
 """The check on indices that come from data, worded once for every device."""
 
-from collections.abc import Sequence
+import numpy as np
 
 from opwire_kernels.device import Array
 from opwire_ops.errors import InvalidArgument
@@ -13,18 +13,10 @@ def first_outside(indices: Array, limit: int) -> int | None:
     return int(outside.argmax()) if outside.any() else None
 
 
-def coordinates(position: int, shape: Sequence[int]) -> list[int]:
-    index: list[int] = []
-    for size in reversed(shape):
-        position, coordinate = divmod(position, size)
-        index.insert(0, coordinate)
-    return index
-
-
 def refuse_index(name: str, indices: Array, position: int | None, limit: int, remedy: str) -> None:
     """Raise for the index at a flat `position`, if a routine found one."""
     if position is not None:
-        index = coordinates(position, indices.shape)
+        index = [*map(int, np.unravel_index(position, indices.shape))]
         raise InvalidArgument(
             f"{name}{format_dims(index) if index else ''} is {indices[tuple(index)].item()}, "
             f"outside [0, {limit}). {remedy}",

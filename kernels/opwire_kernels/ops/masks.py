@@ -3,17 +3,13 @@
 import numpy as np
 
 from opwire_kernels.device import Array, Device, bits_of, dtype_of
-from opwire_kernels.fusion.evaluate import contiguous
+from opwire_kernels.fusion.evaluate import flat
 from opwire_kernels.kernel import Call, kernel
 from opwire_kernels.ops.indices import first_outside, refuse_index
 from opwire_kernels.ops.movement import stretched
 from opwire_kernels.routine import routine
 from opwire_ops import catalog, dtypes
 from opwire_ops.errors import InvalidArgument
-
-
-def flat(device: Device, array: Array) -> Array:
-    return contiguous(device, array).reshape(array.size)
 
 
 @routine(1 << 16)

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from opwire_kernels.device import Array, Device, bits_of, dtype_of
-from opwire_kernels.fusion.evaluate import cast, contiguous, run_fusion
+from opwire_kernels.fusion.evaluate import cast, contiguous, flat, run_fusion
 from opwire_kernels.fusion.program import Fusion, Instruction
 from opwire_kernels.kernel import Call, kernel
 from opwire_kernels.routine import routine
@@ -68,7 +68,7 @@ def _group(
     device = call.device
     want_inverse, want_counts = call.wanted[-2:]
     if axis is None:
-        x, axis = contiguous(device, x).reshape(x.size), 0
+        x, axis = flat(device, x), 0
     slices = device.xp.moveaxis(x, axis, 0)
     count, width = len(slices), math.prod(slices.shape[1:])
     if not count:
