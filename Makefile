@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMMA := ,
-# The tests compile CUDA kernels with this extra's NVRTC. With an older driver, use cuda12.
-CUDA ?= $(if $(filter Linux,$(shell uname -s)),cuda13)
+# The extra that the tests compile and run CUDA kernels with. With an older driver, use cuda12.
+CUDA ?= $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-smi),cuda13,nvrtc))
 # A newer generator would raise every user's floors for grpcio and protobuf. It needs an
 # older protobuf than the tests should run on, so it has an environment of its own.
 PROTOC_VENV := .venv-protoc
 PROTOC := grpcio-tools==1.81.1 mypy-protobuf==5.1.0
 
-.PHONY: demo test test-slow bench lint format generate clean
+.PHONY: demo test test-kernels test-slow bench lint format generate clean
 
 demo: $(VENV)/.base  ## Compute and decode a real CTC batch on a private server
 	$(BIN)/python examples/speech.py
@@ -18,12 +18,16 @@ demo: $(VENV)/.base  ## Compute and decode a real CTC batch on a private server
 test: $(VENV)/.test  ## Run the tests
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
+test-kernels: $(VENV)/.test  ## Run every table and generator on the compiled kernels
+	$(BIN)/python -m pytest --numprocesses 2 -m sweep
+
 test-slow: $(VENV)/.test  ## Install from a wheel and from git, and move more than 2 GiB
 	$(BIN)/python -m pytest -m slow
 
-bench: $(VENV)/.bench  ## Time the kernels beside torch and NumPy, then the transport
+bench: $(VENV)/.bench  ## Time the kernels beside torch and NumPy, the transport, and chains
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/transport.py
+	$(BIN)/python benchmarks/chains.py
 
 lint: $(VENV)/.lint $(PROTOC_VENV)/.ready  ## Check style, types, layers, protos and stubs
 	$(BIN)/ruff check .

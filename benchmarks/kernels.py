@@ -1,6 +1,6 @@
 """Times each op's kernel beside torch and NumPy, in one process and on the same threads.
 
-opwire's time is the worker's whole job for resident inputs: checking, planning, allocating and
+opwire's time is the worker's whole job for resident inputs: finding the plan, allocating and
 computing. Every result is compared with the peers' before anything is timed.
 """
 
@@ -24,7 +24,8 @@ from opwire._convert import to_numpy
 from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.device import Device
 from opwire_kernels.discovery import find_gpus
-from opwire_kernels.executor import run_graph
+from opwire_kernels.executor import run_program
+from opwire_kernels.planner import Program
 from opwire_ops.graph import graph_of_call
 from timing import median_seconds
 from workloads import Workload, workloads
@@ -50,7 +51,7 @@ def check(work: Workload, ours: list[np.ndarray], theirs: Any) -> None:
 
 def measure(device: Device, work: Workload, rounds: int) -> dict[str, float]:
     specs = [Spec(array.shape, array.dtype) for array in work.inputs]
-    graph = graph_of_call(work.op, specs, work.attrs, work.outputs)
+    program = Program(graph_of_call(work.op, specs, work.attrs, work.outputs))
     arrays = [device.upload(array) for array in work.inputs]
     tensors = [to_torch(array, device.kind) for array in work.inputs]
 
@@ -60,7 +61,7 @@ def measure(device: Device, work: Workload, rounds: int) -> dict[str, float]:
         return result
 
     rivals: dict[str, Callable[[], Any]] = {
-        "opwire": lambda: finished(run_graph(device, graph, arrays)),
+        "opwire": lambda: finished(run_program(device, program, arrays)),
         "torch": lambda: finished(work.with_torch(*tensors)),
     }
     if work.with_numpy and device.kind == "cpu":

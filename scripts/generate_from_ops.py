@@ -43,8 +43,10 @@ _REFERENCE_HEADER = """\
 Names, input order and attributes follow PaddlePaddle's, and primitives follow the Array API's.
 [Differences from Paddle](paddle.md) lists where the meanings part.
 
-A signature reads `op(inputs; attributes) -> outputs`. `name?` is an optional input, and an
-attribute with no default is required.
+A signature reads `op(inputs; attributes) -> outputs`. `name?` is an optional input, `name...`
+is one or more, and an attribute with no default is required. A list attribute named `axis` or
+`shape` also takes a lone integer. [Decomposition](graphs.md#decomposition) leaves only the
+primitives, and [Gradients](gradients.md) lists the ops that have none.
 
 - The dtypes are `float16`, `bfloat16`, `float32`, `float64`, `uint8`, `int8`, `int16`, `int32`,
   `int64` and `bool`. Nothing is promoted: inputs that carry data share one dtype unless the op
@@ -55,15 +57,16 @@ attribute with no default is required.
 - A scalar attribute that is stored into an integer tensor is truncated toward zero, and is an
   error if it does not fit. Integers stay exact to 64 bits.
 
-| Op | Summary |
-|---|---|
+| Op | Kind | Summary |
+|---|---|---|
 {index}
 """
 
 
 def parameter(attr: Attr) -> str:
     kind = _ANNOTATIONS[attr.kind]
-    annotation = (f"Sequence[{kind}]" if attr.is_list else kind) + " | None" * attr.nullable
+    listed = f"{kind} | " * attr.takes_one + f"Sequence[{kind}]"
+    annotation = (listed if attr.is_list else kind) + " | None" * attr.nullable
     return f"{attr.name}: {annotation}" + ("" if attr.required else f" = {attr.default!r}")
 
 
@@ -83,9 +86,12 @@ def docstring(signature: Signature) -> str:
 
 def function(signature: Signature) -> str:
     parameters = [f"{i.name}: ArrayLike{' | None = None' * i.optional}" for i in signature.inputs]
-    if signature.attrs:
-        parameters += ["*", *map(parameter, signature.attrs)]
-    arguments = [repr(signature.name), *(each.name for each in signature.inputs)]
+    arguments = [repr(signature.name), *("*" * i.variadic + i.name for i in signature.inputs)]
+    if signature.takes_many:
+        parameters = [f"*{signature.inputs[0].name}: ArrayLike | Sequence[ArrayLike]"]
+    elif signature.attrs:
+        parameters.append("*")
+    parameters += map(parameter, signature.attrs)
     arguments += [f"{attr.name}={attr.name}" for attr in signature.attrs]
     call = f"call({', '.join(arguments)})"
     if signature.variadic:
@@ -124,10 +130,16 @@ def section(signature: Signature) -> str:
     return "\n\n".join([*parts, *(table(*each) for each in tables.items() if each[1])]) + "\n"
 
 
+def index_row(signature: Signature) -> str:
+    op = OPS[signature.name]
+    kind = "composite" if op.is_composite else "primitive"
+    return f"| [{op.name}](#{op.name}) | {kind} | {signature.summary} |"
+
+
 def generate() -> dict[Path, str]:
     signatures = all_signatures()
     functions = [_FUNCTIONS_HEADER.format(names=sorted(OPS)), *map(function, signatures)]
-    index = "\n".join(f"| [{s.name}](#{s.name}) | {s.summary} |" for s in signatures)
+    index = "\n".join(map(index_row, signatures))
     return {
         FUNCTIONS: formatted("\n\n".join(functions)),
         REFERENCE: "\n".join([_REFERENCE_HEADER.format(index=index), *map(section, signatures)]),

@@ -18,16 +18,11 @@ import opwire as ow
 from opwire_ops.dtypes import ANY, NUMPY
 from opwire_ops.op import OPS
 from opwire_protos.v1.op_service_pb2 import RunResponse
-from support.cases import assert_same
+from support.cases import OnlyDlpack, assert_same
 from support.servers import GPUS, wait_until
 
 CLEAN = np.arange(24, dtype="float32").reshape(4, 6) / 7
 COPY = {"paddings": [0, 0, 0, 0]}
-
-
-class OnlyDlpack:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
 def unaligned(array):

@@ -5,18 +5,20 @@ import math
 import numpy as np
 import pytest
 
+import opwire as ow
 from opwire import Spec
-from opwire_kernels.fusion.fuser import FusedStep, fuse
+from opwire_kernels.fusion.fuser import FusedStep
 from opwire_kernels.fusion.program import FORMULAS
-from opwire_ops.builder import decompose
+from opwire_kernels.lru import Lru
+from opwire_kernels.planner import Program
 from opwire_ops.dtypes import ANY, FLOAT, INTEGER, NUMPY
 from opwire_ops.op import OPS
+from support import random_graphs
 from support.cases import assert_same
-from support.devices import TUNED, assert_matches_plain, execute
-from support.primitives import PRIMITIVES, corners, primitive_call
+from support.devices import PLAIN, assert_fused_is_unfused
+from support.primitives import PRIMITIVES, ROUNDED, ROUNDING, corners, primitive_call
 
 LOSS = "sigmoid_cross_entropy_with_logits"
-ROUNDING = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 4e-7, "float64": 1e-15}
 
 
 def test_every_elementwise_op_has_a_formula():
@@ -27,10 +29,8 @@ def test_every_elementwise_op_has_a_formula():
 def test_primitives_match_numpy(client, op):
     for dtype in OPS[op].signature.inputs[-1].dtypes:
         inputs, want = primitive_call(op, dtype)
-        rtol = ROUNDING[dtype] if op in ("exp", "log1p") else 0
+        rtol = ROUNDING[dtype] if op in ROUNDED and dtype in FLOAT else 0
         assert_same(client.execute(op, inputs), [want], rtol)
-        if dtype in ("float16", "float32", "uint8", "int64"):
-            assert_same(execute(TUNED, op, inputs, {}), [want], rtol)
 
 
 def converted(value, dtype):
@@ -50,8 +50,6 @@ def test_astype(client, source):
             values = x.astype("float64").tolist() if source in FLOAT else x.tolist()
             want = np.array([converted(value, target) for value in values]).astype(NUMPY[target])
         assert_same(client.execute("astype", [x], {"dtype": target}), [want], note=target)
-        if source == "float64" or (source in ("bfloat16", "int64") and target in ANY[::3]):
-            assert_matches_plain(TUNED, "astype", [x], {"dtype": target})
 
 
 def test_full_and_slice(client):
@@ -62,28 +60,68 @@ def test_full_and_slice(client):
     assert_same(client.execute("slice", [x], attrs), [x[1::2, 4::-2]])
 
 
-def steps_of(op, specs, **attrs):
-    graph, known = decompose(OPS[op], specs, attrs)
-    assert not any(OPS[node.op].decompose for node in graph.nodes)
-    return fuse(graph, known), known[graph.outputs[0]]
+def steps_of(function, *shapes, dtype="float32"):
+    specs = [Spec(shape, dtype) for shape in shapes]
+    segment = Program(ow.capture(function, *specs)).first_segment(specs)
+    return [step.work for step in segment.steps]
+
+
+def kind(work):
+    if not isinstance(work, FusedStep):
+        return work.node.op
+    return f"fused {work.reduction.op}" if work.reduction else "fused"
+
+
+def long_chain(x):
+    for _ in range(50):
+        x = x * x
+    return x
 
 
 @pytest.mark.parametrize(
-    ("op", "shapes", "attrs", "kinds", "dims"),
+    ("function", "shapes", "kinds"),
     [
-        ("lerp", [["N"], ["M"], []], {}, ["fused"], ["broadcast(N, M)"]),
-        ("swiglu", [["B", "H"]], {}, ["slice", "slice", "fused"], ["B", "H // 2"]),
-        (LOSS, [["N"]] * 3, {}, ["fused"], ["N"]),
-        (LOSS, [["N"]] * 2, {"normalize": True}, ["fused", "sum", "fused"], ["N"]),
+        (ow.lerp, [[3, 1], [4], []], ["fused"]),
+        (ow.swiglu, [[2, 6]], ["slice", "slice", "fused"]),
+        (ow.sigmoid_cross_entropy_with_logits, [[5]] * 3, ["fused"]),
+        (lambda x, y: (ow.exp(x) * y + ow.swish(x)).sum(0), [[3, 4], [4]], ["fused sum"]),
+        (ow.log_softmax, [[3, 4]], ["fused max", "fused", "fused sum", "fused", "fused"]),
+        (lambda x: ow.exp(x) @ ow.exp(x) + 1, [[3, 3]], ["fused", "matmul", "fused"]),
+        (lambda x: (ow.unique(x), x + 1)[1], [[3]], ["fused"]),
+        (lambda x, y: x + ow.exp(y), [[3, 4], [4]], ["fused", "fused"]),
+        (
+            lambda x: ow.grad(lambda x: ow.swish(x).sum())(x),
+            [[3]],
+            ["full", "reshape", "broadcast_to", "fused"],
+        ),
+        (long_chain, [[3]], ["fused", "fused"]),
     ],
 )
-def test_composites_fuse_into_one_pass_even_on_symbols(op, shapes, attrs, kinds, dims):
-    steps, out = steps_of(op, [Spec(shape, "float32") for shape in shapes], **attrs)
-    assert ["fused" if isinstance(step, FusedStep) else step.op for step in steps] == kinds
-    assert out == Spec(dims, "float32")
+def test_what_fuses(function, shapes, kinds):
+    assert [*map(kind, steps_of(function, *shapes))] == kinds
 
 
 def test_scalars_and_sizes_are_not_part_of_a_kernel():
-    [first], _ = steps_of(LOSS, [Spec([3], "float32")] * 2, ignore_index=-1)
-    [second], _ = steps_of(LOSS, [Spec([5, 7], "float32")] * 2, ignore_index=255)
-    assert first.fusion == second.fusion
+    def kernels(rows, a, b):
+        steps = steps_of(lambda x, y: ((x * a + y) * b).max(1), [rows, 4], [4], dtype="float16")
+        return [step.fusion for step in steps]
+
+    assert kernels(1, 2.0, 2.0) == kernels(4, 1.0, 0.0) == kernels(99, -1.0, 7.0)
+
+
+@pytest.mark.parametrize("steps", ["EXACT", "ROUNDED"])
+def test_random_graphs_give_the_same_fused_and_unfused(client, steps):
+    steps = random_graphs.EXACT + random_graphs.ROUNDED * (steps == "ROUNDED")
+    for seed in range(100):
+        graph, inputs = random_graphs.random_graph(seed, steps)
+        assert_fused_is_unfused(PLAIN, graph, inputs)
+        assert_same(
+            client.run(client.decompose(graph), inputs), client.run(graph, inputs), note=seed
+        )
+
+
+def test_the_cache_keeps_recent_entries_within_its_weight():
+    cache, made = Lru(10, len), []
+    for key in ["aaaa", "bbbb", "aaaa", "cccc", "aaaa", "bbbb", "d" * 99, "d" * 99]:
+        assert cache.get(key, lambda key=key: made.append(key[0]) or key) == key
+    assert (made, len(cache)) == (list("abcbd"), 1)

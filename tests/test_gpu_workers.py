@@ -14,7 +14,7 @@ from opwire_protos.v1.op_service_pb2 import ExecuteRequest
 from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
 from support import emulated_gpu
 from support.cases import ROOT
-from support.servers import opwire, serving
+from support.servers import opwire, serving, wait_until, worker
 
 pytestmark = pytest.mark.skipif(
     not (emulated_gpu.is_available() and importlib.util.find_spec("cupy")),
@@ -70,3 +70,21 @@ def test_a_gpu_that_fails_to_start_is_never_replaced_by_the_cpu(two_gpus):
     result = opwire("serve", "--listen=127.0.0.1:0", "--devices=cuda", env={**os.environ, **env})
     assert result.returncode == 1
     assert "the cuda:0 worker failed to start: it fell off the bus" in result.stderr
+
+
+def test_arrays_move_between_devices(two_gpus):
+    with serving(env=two_gpus) as server, ow.connect(server.address, device="cuda") as client:
+        x = ow.asarray(np.float32([1, 2])) * 2
+        y, z = x.to_device("cuda:1"), ow.asarray(np.float32([3, 4]), device="cpu")
+        devices = [each.device for each in (x, x.to_device("cuda"), y + 1, z, ow.ones_like(z))]
+        assert devices == ["cuda:0", "cuda:0", "cuda:1", "cpu", "cpu"]
+        with pytest.raises(ow.InvalidArgument, match=r"on cuda:0 and on cuda:1\. Move one"):
+            x + y
+        with pytest.raises(ow.InvalidArgument, match="no cuda:2"):
+            x.to_device("cuda:2")
+        gradient = ow.grad(lambda x: (x.to_device("cpu") * z).sum())(x)
+        assert gradient.device == "cuda:0"
+        assert [each.tolist() for each in ow.fetch([gradient, y, z])] == [[3, 4], [2, 4], [3, 4]]
+        wait_until(lambda: worker(client, "cuda:0").resident_bytes)
+        with ow.connect(server.address, device="cuda"):
+            assert ow.zeros(1).device == "cuda:1"

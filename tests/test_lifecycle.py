@@ -14,11 +14,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import opwire as ow
-from support.servers import GPUS, is_running, opwire, process_field, serving, wait_until
-
-
-def worker(client, name):
-    return next(each for each in client.status().workers if each.name == name)
+from support.servers import GPUS, is_running, opwire, process_field, serving, wait_until, worker
 
 
 def all_gone(pids):
@@ -43,6 +39,7 @@ def test_an_address_in_use_is_an_error(server, tmp_path):
         (["--devices", "gpu"], "'gpu' is not a device"),
         (["--services", "ops"], "op, shape"),
         (["--threads", "0"], "--threads"),
+        (["--session-timeout", "nan"], "--session-timeout"),
         *[(["--devices", "cuda"], "cannot use cuda")] * (not GPUS),
     ],
 )

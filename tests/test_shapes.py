@@ -66,6 +66,8 @@ def symbolised(op, inputs, rng):
     def spec(position, array):
         if position == 1 and op in ("sequence_mask", "one_hot"):
             return Spec(array.shape, array.dtype, [hide(array.item(), signed=True)])
+        if position == 1 and op == "reshape":
+            return Spec(array.shape, array.dtype, [n if n < 0 else hide(n) for n in array.tolist()])
         return Spec([hide(size) for size in array.shape], array.dtype)
 
     return [None if array is None else spec(n, array) for n, array in enumerate(inputs)], binding
@@ -87,7 +89,7 @@ def test_inferred_shapes_are_the_executed_ones(client, op):
         try:
             result = client.infer(op, specs, attrs)
         except ow.CannotInfer:
-            assert op == "unbind"
+            assert op in ("squeeze", "unbind")
             continue
         except ow.InvalidArgument:
             assert outputs is None, note

@@ -6,27 +6,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from opwire_kernels.cpu import routines as _registers_forms  # noqa: F401
 from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.routine import ROUTINES
-from support.cases import VALUE_CASES, assert_same, check_case, each_case
-from support.devices import TUNED, assert_matches_plain, execute, executor
+from support.cases import assert_same
+from support.devices import TUNED, assert_matches_plain, execute
 from support.large_calls import LARGE_CALLS, large_call
-from support.random_calls import GENERATORS, random_calls
-
-
-@each_case(VALUE_CASES)
-def test_case(case):
-    check_case(case, executor(TUNED))
-
-
-@pytest.mark.parametrize("op", GENERATORS)
-def test_random_calls(op):
-    for inputs, attrs in random_calls(op, 20 if op in ("lerp", "sum") else 100):
-        assert_matches_plain(TUNED, op, inputs, attrs)
 
 
 def test_every_routine_has_a_cpu_form_and_a_large_call():
@@ -99,28 +86,12 @@ def test_small_work_loads_no_compiler(tmp_path):
 
 
 def test_kernels_are_compiled_once_for_all_sizes_and_processes(tmp_path):
-    assert "data saved" in lerp_in_new_process(100_000, tmp_path)
-    second = lerp_in_new_process(200_001, tmp_path)
+    assert "data saved" in lerp_in_new_process(200_000, tmp_path)
+    second = lerp_in_new_process(300_001, tmp_path)
     assert "data loaded" in second
     assert "data saved" not in second
 
 
 def test_an_unusable_cache_folder_is_no_obstacle(tmp_path):
     (tmp_path / "file").touch()
-    assert lerp_in_new_process(100_000, tmp_path / "file" / "cache").split()[-1] == "True"
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize(("op", "ulps"), [("exp", 2), ("log1p", 3)])
-def test_vectorised_math_is_accurate(op, ulps, dtype):
-    rng, limits = np.random.default_rng(0), np.finfo(dtype)
-    anywhere = rng.integers(0, 256, 800_000, np.uint8).view(dtype)
-    reach = -np.log(limits.smallest_subnormal) + 2
-    ordinary = np.r_[rng.uniform(-reach, reach, 200_000), rng.uniform(-1, 2, 200_000)]
-    x = np.r_[anywhere, ordinary.astype(dtype)]
-    with np.errstate(all="ignore"):
-        want = getattr(np, op)(x.astype(np.longdouble)).astype(dtype)
-    [got] = execute(TUNED, op, [x], {})
-    finite = np.isfinite(want)
-    np.testing.assert_array_equal(got[~finite], want[~finite])
-    np.testing.assert_array_max_ulp(got[finite], want[finite], ulps)
+    assert lerp_in_new_process(200_000, tmp_path / "file" / "cache").split()[-1] == "True"

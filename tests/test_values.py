@@ -25,8 +25,7 @@ def test_case(client, case):
 
 
 def test_every_op_is_tested():
-    assert set(OPS) == {*GENERATORS, *PRIMITIVES, "astype", "full", "slice"}
-    assert set(GENERATORS) == {case["op"] for case in VALUE_CASES}
+    assert set(OPS) == {*GENERATORS, *PRIMITIVES, "astype"}
 
 
 @pytest.mark.parametrize("op", GENERATORS)

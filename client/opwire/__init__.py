@@ -7,23 +7,35 @@ with ow.connect() as client:
     client.infer("swiglu", [ow.Spec(["B", "H"], "float32")])
 """
 
+from opwire import aio as aio
 from opwire._array import Array as Array
 from opwire._array import asarray as asarray
 from opwire._array import call as call
 from opwire._array import evaluate as evaluate
 from opwire._array import fetch as fetch
+from opwire._array import from_dlpack as from_dlpack
 from opwire._client import Client as Client
 from opwire._client import connect as connect
+from opwire._creation import *  # noqa: F403
 from opwire._functions import *  # noqa: F403
+from opwire._gradients import grad as grad
+from opwire._gradients import value_and_grad as value_and_grad
+from opwire._gradients import vjp as vjp
+from opwire._jit import jit as jit
+from opwire._tracing import capture as capture
+from opwire_ops.errors import BadIndex as BadIndex
 from opwire_ops.errors import CannotInfer as CannotInfer
 from opwire_ops.errors import DataLoss as DataLoss
 from opwire_ops.errors import DeadlineExceeded as DeadlineExceeded
 from opwire_ops.errors import Error as Error
 from opwire_ops.errors import InvalidArgument as InvalidArgument
+from opwire_ops.errors import NoGradient as NoGradient
 from opwire_ops.errors import ResourceExhausted as ResourceExhausted
 from opwire_ops.errors import ShapeError as ShapeError
 from opwire_ops.errors import Unauthenticated as Unauthenticated
 from opwire_ops.errors import Unavailable as Unavailable
+from opwire_ops.graph import Graph as Graph
+from opwire_ops.graph import Node as Node
 from opwire_ops.inference import Constraint as Constraint
 from opwire_ops.inference import Inference as Inference
 from opwire_ops.inference import Symbol as Symbol

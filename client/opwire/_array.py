@@ -1,119 +1,215 @@
-"""Arrays: results of recorded op calls, computed on the server when a value is needed."""
+"""Arrays: tensors that live on a worker, and are computed when a value is needed."""
 
 from __future__ import annotations
 
-import itertools
 import math
-import os
-import sys
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
+from opwire import _dlpack, _indexing, _operators
 from opwire._client import Client, current_client
-from opwire._convert import settle_dtypes, to_numpy
+from opwire._convert import to_numpy
+from opwire._operands import record_call, recorder_for, to_value
+from opwire._recorder import Cell, Recorder, recorder_of, tracing
+from opwire._session import Session
+from opwire._trees import flatten, unflatten
 from opwire_ops import dtypes
-from opwire_ops.attributes import Attrs
 from opwire_ops.dtypes import HostArray
-from opwire_ops.errors import CannotInfer, InvalidArgument
-from opwire_ops.graph import Graph, Node
-from opwire_ops.inference import Ledger
-from opwire_ops.op import Op, find_op
-from opwire_ops.signature import Input
-from opwire_ops.spec import Spec, spec_of
+from opwire_ops.errors import CannotInfer, InvalidArgument, ShapeError
+from opwire_ops.spec import format_dims
+from opwire_ops.symbolic import Expr, equal
+from opwire_ops.tape import Step, note
+from opwire_ops.value import Value
 
-# A chain is computed when it has this many calls, or has gathered this many bytes of snapshots
-# since its first, so that loops hold bounded memory.
-_MAX_PENDING_DEPTH = 256
-_MAX_PENDING_BYTES = 256 << 20
-_serials = itertools.count()
-_symbol_numbers = itertools.count()
-
-
-@dataclass(eq=False)
-class _Call:
-    """A recorded call. Calls are numbered as they are made, which is an order they can run in."""
-
-    op: str
-    inputs: Sequence[Array | None]
-    attrs: Attrs
-    line: str
-    depth: int = 1
-    gathered: int = 0
-    serial: int = field(default_factory=lambda: next(_serials))
-    outputs: list[weakref.ref[Array]] = field(default_factory=list)
-
-    @property
-    def is_overdue(self) -> bool:
-        return self.depth >= _MAX_PENDING_DEPTH or self.gathered >= _MAX_PENDING_BYTES
+Axes = int | Sequence[int] | None
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
-        return call(op, *((other, self) if swapped else (self, other)))[0]
+        if swapped:
+            return Array(*_operators.binary(op, other, self))
+        return Array(*_operators.binary(op, self, other))
 
     return method
 
 
-class Array:
-    """The result of an op, or of `asarray`. It is computed when its value is first needed.
+def _operators_of(op: str) -> tuple[Callable[[Array, Any], Array], ...]:
+    """The plain, the reflected and the in-place method."""
+    plain = _operator(op)
 
-    ``np.asarray``, `fetch`, `evaluate`, `item`, `tolist` and conversion to a Python number need
-    the value, and so does a `shape` that depends on data. ``repr`` never does.
+    def in_place(self: Array, other: Any) -> Any:
+        if (result := plain(self, other)) is NotImplemented or self._weak is not None:
+            return result
+        old, new = self._value, result._value
+        if _operators.kind_of(new.dtype) > _operators.kind_of(old.dtype):
+            raise InvalidArgument(
+                f"{op}: cannot store a {new.dtype} result in place, in an {old.dtype} array. "
+                "Write x = x + y.",
+                "BAD_DTYPE",
+            )
+        if new.rank != old.rank or any(equal(*d) is False for d in zip(new.shape, old.shape)):
+            raise ShapeError(
+                f"{op}: cannot store a result of shape {format_dims(new.shape)} in place, in "
+                f"{old.spec}. Write x = x + y."
+            )
+        self._value = new.astype(old.dtype)
+        return self
+
+    return plain, _operator(op, swapped=True), in_place
+
+
+class Array(Cell):
+    """A tensor on a worker, made by `asarray` or by an op. Ops on it are recorded, not yet run.
+
+    ``np.asarray``, `fetch`, `evaluate`, `item`, `tolist`, DLPack and conversion to a Python number
+    need the value, and so does a `shape` that depends on data. ``repr`` never does.
+
+    ``x[i] = v`` and ``x += v`` change this Array alone: there are no views.
     """
 
-    __slots__ = ("__weakref__", "_client", "_name", "_source", "_spec")
-
-    def __init__(self, client: Client, spec: Spec, source: HostArray | _Call) -> None:
-        self._client, self._spec, self._source = client, spec, source
-        self._name = f"%{next(_serials)}"
+    __slots__ = ()
+    __array_priority__ = 100  # So that `ndarray + Array` is recorded too, and fetches nothing.
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._spec.sizes if self._spec.is_concrete else self._value().shape
+    def shape(self) -> tuple[Any, ...]:
+        """Ints. Inside `capture` and `jit`, a size that is not known yet is an `Expr`."""
+        value = self._value
+        value.builder.settle([value])
+        return value.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return dtypes.NUMPY[self._spec.dtype]
+        return dtypes.NUMPY[self._value.dtype]
 
     @property
     def ndim(self) -> int:
-        return self._spec.rank
+        return self._value.rank
 
     @property
-    def size(self) -> int:
+    def size(self) -> Any:
         return math.prod(self.shape)
+
+    @property
+    def device(self) -> str:
+        """The worker that it lives on, such as ``"cuda:0"``."""
+        return recorder_of(self._value).device
+
+    @property
+    def T(self) -> Array:
+        """With its axes reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> Array:
+        """With its last two axes swapped."""
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
+    def transpose(self, *axes: Any) -> Array:
+        """With its axes in the given order, or else reversed."""
+        return call("permute_dims", self, axes=_listed(axes) or range(self.ndim)[::-1])[0]
+
+    def reshape(self, *shape: Any) -> Array:
+        """In another shape, of which one size may be -1."""
+        return call("reshape", self, shape=_listed(shape))[0]
+
+    def astype(self, dtype: Any) -> Array:
+        return asarray(self, dtypes.name_of(dtype))
+
+    def copy(self) -> Array:
+        """An Array that later assignments to this one do not reach. It costs nothing."""
+        return Array(recorder_for([self]).adopt(self), self._weak)
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("sum", self, axis=axis, keepdim=keepdims)[0]
+
+    def prod(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("prod", self, axis=axis, keepdim=keepdims)[0]
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        floats = self if self._value.dtype in dtypes.FLOAT else self.astype("float64")
+        return call("mean", floats, axis=axis, keepdim=keepdims)[0]
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("min", self._real(), axis=axis, keepdim=keepdims)[0].astype(self.dtype)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("max", self._real(), axis=axis, keepdim=keepdims)[0].astype(self.dtype)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
+        return call("argmin", self._real(), axis=axis, keepdim=keepdims)[0]
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
+        return call("argmax", self._real(), axis=axis, keepdim=keepdims)[0]
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("any", self, axis=axis, keepdim=keepdims)[0]
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+        return call("all", self, axis=axis, keepdim=keepdims)[0]
+
+    def _real(self) -> Array:
+        return self if self._value.dtype in dtypes.REAL else self.astype("int32")
+
+    def to_device(self, device: str | Client) -> Array:
+        """A copy on another of its server's devices, or on another client's.
+
+        The data passes through this process. Gradients flow back the same way.
+        """
+        here = recorder_for([self])
+        if not isinstance(here, Session):
+            raise InvalidArgument("a captured function runs on one device. Move arrays outside it.")
+        return Array(_moved(self._value, _session_for(device, here.client)))
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        return self._value().item()
+        return self._fetch().item()
 
     def tolist(self) -> Any:
         """The elements, as nested lists of Python numbers."""
-        return self._value().tolist()
+        return self._fetch().tolist()
 
-    def _value(self) -> HostArray:
-        _compute([self])
-        assert isinstance(self._source, np.ndarray)
-        return self._source
+    def _fetch(self) -> HostArray:
+        return recorder_for([self]).compute([self], fetch=True)[0]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise ValueError("an opwire.Array cannot share its memory. Allow a copy.")
-        return np.array(self._value(), dtype)
+        return np.asarray(self._fetch(), dtype)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """A capsule of a copy on the host."""
+        if copy is False:
+            raise BufferError("an opwire.Array cannot share its memory. Allow a copy.")
+        return _dlpack.to_capsule(self._fetch(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CPU
+
+    def __getitem__(self, index: Any) -> Array:
+        return Array(_indexing.read(self, index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._value = _indexing.written(self, index, value)
 
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a rank-0 array has no length")
-        return self.shape[0]
+        if isinstance(length := self.shape[0], Expr):
+            raise CannotInfer(f"len() must give an int, but the size is {length}. Use .shape[0].")
+        return int(length)
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return (found := self.__eq__(value)) is not NotImplemented and bool(found.any())
 
     def __bool__(self) -> bool:
-        return bool(self._value())
+        return bool(self._fetch())
 
     def __int__(self) -> int:
         return int(self.item())
@@ -121,171 +217,145 @@ class Array:
     def __float__(self) -> float:
         return float(self.item())
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
-    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+    def __index__(self) -> int:
+        if self.ndim or self._value.dtype not in dtypes.INTEGER:
+            raise TypeError(f"only a rank-0 integer array can be an index, not {self._value.spec}")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    __add__, __radd__, __iadd__ = _operators_of("add")
+    __sub__, __rsub__, __isub__ = _operators_of("subtract")
+    __mul__, __rmul__, __imul__ = _operators_of("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators_of("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators_of("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators_of("remainder")
+    __pow__, __rpow__, __ipow__ = _operators_of("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators_of("matmul")
+    __and__, __rand__, __iand__ = _operators_of("bitwise_and")
+    __or__, __ror__, __ior__ = _operators_of("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators_of("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators_of("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators_of("bitwise_right_shift")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__ = _operator("equal")  # type: ignore[assignment]
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
-    __array_priority__ = 100  # So that `ndarray + Array` is recorded too, and fetches nothing.
+
+    def __divmod__(self, other: Any) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Array, Array]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __pos__(self) -> Array:
+        return self.copy()
 
     def __neg__(self) -> Array:
-        return call("negative", self)[0]
+        return Array(_operators.unary("negative", self), self._weak)
 
     def __abs__(self) -> Array:
-        return call("abs", self)[0]
+        return Array(_operators.unary("abs", self), self._weak)
+
+    def __invert__(self) -> Array:
+        return Array(_operators.unary("bitwise_invert", self), self._weak)
 
     def __copy__(self) -> Array:
-        return self  # It never changes.
+        return self.copy()
 
     def __deepcopy__(self, memo: object) -> Array:
-        return self
+        return self.copy()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an opwire.Array belongs to its client. Pickle np.asarray of it instead.")
 
     def __repr__(self) -> str:
-        dims = ", ".join(str(dim) if isinstance(dim, int) else "?" for dim in self._spec.shape)
-        return f"<opwire.Array {self._spec.dtype}[{dims}]>"
+        value = self._value
+        is_traced = not isinstance(value.builder, Session)
+        dims = (str(dim) if is_traced or isinstance(dim, int) else "?" for dim in value.shape)
+        where = "traced" if is_traced else f"on {self.device}"
+        return f"<opwire.Array {value.dtype}[{', '.join(dims)}] {where}>"
 
 
-def _snapshot(client: Client, array: HostArray) -> Array:
-    return Array(client, spec_of(array), array.copy())
+def _listed(arguments: tuple[Any, ...]) -> Any:
+    """The sizes or axes of a method that takes them one by one, or as one sequence."""
+    is_one_list = len(arguments) == 1 and isinstance(arguments[0], list | tuple | range)
+    return arguments[0] if is_one_list else arguments
 
 
-def asarray(value: Any, dtype: Any = None) -> Array:
+def _session_for(device: str | Client, client: Client | None = None) -> Session:
+    if isinstance(device, Client):
+        return device._home
+    return (client or current_client())._session_for(device)
+
+
+def _moved(value: Value, target: Recorder) -> Value:
+    if (source := recorder_of(value)) is target:
+        return value
+    copy = target.snapshot(source.compute([Cell(value)], fetch=True)[0])
+    note(Step(lambda g: _moved(g, source), [value], {}, [copy]))
+    return copy
+
+
+def asarray(value: Any, dtype: Any = None, *, device: str | Client | None = None) -> Array:
     """An Array with the present contents of `value`. Later changes to `value` do not reach it.
 
     Args:
-        value: An array, a CPU torch tensor, nested lists or a number.
+        value: An array, a CPU torch tensor, a DLPack producer, nested lists or a number.
         dtype: A dtype to convert it to.
+        device: One of the current client's devices, or another client.
     """
+    name = None if dtype is None else dtypes.name_of(dtype)
     if isinstance(value, Array):
-        if dtype is None or dtypes.name_of(dtype) == value._spec.dtype:
-            return value
-        return call("astype", value, dtype=dtype)[0]
-    array = to_numpy(value, "asarray", None if dtype is None else dtypes.name_of(dtype))
-    return _snapshot(current_client(), array)
+        result = Array(to_value(recorder_for([value]), value, name))
+        return result if device is None else result.to_device(device)
+    if isinstance(value, Expr):
+        return Array(to_value(recorder_for(()), value, name))
+    if isinstance(value, list | tuple) and any(
+        isinstance(each, Array) for each in flatten(value)[0]
+    ):
+        rows = [asarray(row) if isinstance(row, list | tuple) else row for row in value]
+        return asarray(call("stack", *rows)[0], dtype, device=device)
+    array = to_numpy(value, "asarray", name).copy()
+    recorder = recorder_for(()) if device is None or tracing.get() else _session_for(device)
+    return Array(recorder.snapshot(array))
 
 
-def _client_of(arrays: Iterable[object]) -> Client:
-    clients = {each._client for each in arrays if isinstance(each, Array)}
-    if len(clients) > 1:
-        raise InvalidArgument("the arrays belong to different clients. Fetch one of them first.")
-    return clients.pop() if clients else current_client()
-
-
-def _calling_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-
-
-def _infer(op: Op, inputs: Sequence[Array | None], attrs: Attrs) -> list[Spec]:
-    def describe(declared: Input, array: Array | None) -> Spec | None:
-        if array is None:
-            return None
-        return array._spec if isinstance(array._source, _Call) else declared.describe(array._source)
-
-    specs = [*map(describe, op.signature.inputs, inputs)]
-    return op.infer(specs, attrs, Ledger(_symbol_numbers))
+def from_dlpack(value: Any, *, device: str | Client | None = None) -> Array:
+    """An Array with the present contents of a DLPack producer, bfloat16 included."""
+    if not hasattr(value, "__dlpack__"):
+        raise InvalidArgument(f"a {type(value).__name__} has no __dlpack__. Use ow.asarray.")
+    return asarray(value, device=device)
 
 
 def call(name: str, /, *inputs: Any, **attrs: Any) -> tuple[Array, ...]:
     """Record an op by name. A mistake in a shape, a dtype or an attribute raises here."""
-    op = find_op(name)
-    with op.blamed():
-        given, bound = op.bind_inputs(inputs), op.bind_attrs(attrs)
-        converted = [
-            value if isinstance(value, Array | None) else to_numpy(value, f"input {each.name}")
-            for each, value in zip(op.signature.inputs, given)
-        ]
-        client = _client_of(given)
-        arrays = [
-            _snapshot(client, each) if isinstance(each, np.ndarray) else each
-            for each in settle_dtypes(op, given, converted)
-        ]
-        present = [each for each in arrays if each is not None]
-        if any(each.is_overdue for each in _pending(present)):
-            _compute(present)
-        try:
-            specs = _infer(op, arrays, bound)
-        except CannotInfer:  # The number of outputs depends on data.
-            _compute(present)
-            specs = _infer(op, arrays, bound)
-    record = _Call(name, arrays, bound, _calling_line())
-    if earlier := _pending(present):
-        record.depth += max(each.depth for each in earlier)
-        record.gathered = max(each.gathered for each in earlier)
-        record.gathered += sum(each.nbytes for each in converted if isinstance(each, np.ndarray))
-    outputs = tuple(Array(client, spec, record) for spec in specs)
-    record.outputs += map(weakref.ref, outputs)
-    return outputs
+    return tuple(map(Array, record_call(name, inputs, attrs)))
 
 
-def _pending(arrays: Iterable[Array | None]) -> list[_Call]:
-    sources = (each._source for each in arrays if each is not None)
-    return [source for source in sources if isinstance(source, _Call)]
-
-
-def _compute(arrays: Sequence[Array]) -> None:
-    """Run all that `arrays` depend on as one graph, and keep the results."""
-    if not (roots := dict.fromkeys(_pending(arrays))):
-        return
-    calls, unvisited = set(roots), list(roots)
-    known: dict[str, Array] = {}
-    while unvisited:
-        for array in unvisited.pop().inputs:
-            if array is None:
-                continue
-            if not isinstance(source := array._source, _Call):
-                known[array._name] = array
-            elif source not in calls:
-                calls.add(source)
-                unvisited.append(source)
-
-    def node(record: _Call) -> Node:
-        inputs = ["" if each is None else each._name for each in record.inputs]
-        alive = (output() for output in record.outputs)
-        outputs = ["" if each is None or each._name in known else each._name for each in alive]
-        return Node(record.op, inputs, record.attrs, outputs, record.line)
-
-    # An op's other outputs come along, or reading each in turn would run it again for each.
-    siblings = (output() for record in roots for output in record.outputs)
-    wanted = [each for each in siblings if each is not None]
-    graph = Graph(
-        {name: each._spec for name, each in known.items()},
-        [node(record) for record in sorted(calls, key=lambda record: record.serial)],
-        [each._name for each in wanted],
-    )
-    values = _client_of(wanted).run(graph, [each._source for each in known.values()])
-    for array, value in zip(wanted, values):
-        array._spec, array._source = spec_of(value), value
-
-
-def _map_arrays(tree: Any, change: Callable[[Array], Any]) -> Any:
-    if isinstance(tree, Array):
-        return change(tree)
-    if isinstance(tree, dict):
-        return {key: _map_arrays(value, change) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [_map_arrays(item, change) for item in tree]
-        return getattr(tree, "_make", type(tree))(items)
-    return tree
+def _compute(leaves: list[Any], fetch: bool) -> None:
+    """Compute the Arrays among `leaves`, and if asked, replace them by their contents."""
+    by_recorder: dict[Recorder, list[int]] = {}
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, Array):
+            by_recorder.setdefault(recorder_for([leaf]), []).append(position)
+    for recorder, positions in by_recorder.items():
+        arrays = recorder.compute([leaves[position] for position in positions], fetch=fetch)
+        for position, array in zip(positions, arrays):
+            leaves[position] = array
 
 
 def evaluate(*trees: Any) -> None:
-    """Compute the Arrays in `trees`, which may be nested in lists, tuples and dicts, and wait."""
-    by_client: dict[Client, list[Array]] = {}
-    _map_arrays(trees, lambda array: by_client.setdefault(array._client, []).append(array))
-    for arrays in by_client.values():
-        _compute(arrays)
+    """Compute the Arrays in `trees`, which may be nested in lists, tuples and dicts, and wait.
+
+    This takes one round trip for each device. The results stay on the worker.
+    """
+    _compute(flatten(trees)[0], fetch=False)
 
 
 def fetch(tree: Any) -> Any:
-    """`tree` with each Array in it replaced by a NumPy array, all in one round trip."""
-    evaluate(tree)
-    return _map_arrays(tree, np.asarray)
+    """`tree` with each Array in it replaced by a NumPy array, in one round trip for each device."""
+    leaves, structure = flatten(tree)
+    _compute(leaves, fetch=True)
+    return unflatten(structure, leaves)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opwire._dlpack import from_producer
 from opwire_ops import dtypes
 from opwire_ops.dtypes import FLOAT, INTEGER, HostArray
 from opwire_ops.errors import InvalidArgument
@@ -29,7 +30,7 @@ def _as_ndarray(value: Any) -> HostArray:
     if (masked := sys.modules.get("numpy.ma")) and masked.is_masked(value):
         raise InvalidArgument("a masked array would lose its mask. Call .filled() on it.")
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value)
+        return from_producer(value)
     return np.asarray(value)
 
 
@@ -46,6 +47,11 @@ def to_numpy(value: Any, label: str, dtype: str | None = None) -> HostArray:
     except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         kind = type(value).__name__
         raise InvalidArgument(f"{label}: cannot make a tensor of this {kind}: {error}") from None
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether `value` is some library's array or scalar, and so has a dtype of its own."""
+    return hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__")
 
 
 def is_untyped(value: Any) -> bool:
@@ -72,7 +78,7 @@ def settle_dtypes(op: Op, given: Sequence[Any], arrays: Sequence[Any]) -> list[A
 
     With none beside them they keep NumPy's dtype, unless the op refuses it.
     """
-    slots = list(zip(op.signature.inputs, given, arrays))
+    slots = list(zip(op.signature.inputs_for(len(given)), given, arrays))
     untyped = [n for n, value in enumerate(given) if is_untyped(value)]
     data = [
         n for n, (each, value, _) in enumerate(slots) if value is not None and not each.own_dtype

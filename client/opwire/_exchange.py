@@ -22,6 +22,13 @@ class Request(NamedTuple):
     payload: Sequence[memoryview]
 
 
+class Reply(NamedTuple):
+    """A RunResponse, and its tensors."""
+
+    response: RunResponse
+    arrays: list[HostArray]
+
+
 def call_request(
     op: str, inputs: Sequence[HostArray | None], attrs: Attrs, outputs: Sequence[int], device: str
 ) -> Request:
@@ -38,12 +45,12 @@ def graph_request(graph: Graph, inputs: Sequence[HostArray], device: str) -> Req
 
 
 class Exchange:
-    """Send `messages()`, and pass each reply to `receive` until it gives the outputs."""
+    """Send `messages()`, and pass each reply to `receive` until it gives a Reply."""
 
     def __init__(self, request: Request, progress: Progress | None) -> None:
         self._header, self._payload = request
         self._progress: Progress = progress or (lambda direction, done, total: None)
-        self._outputs: list[HostArray] = []
+        self._reply: Reply | None = None
         self._assembler: chunks.Assembler | None = None
 
     def messages(self) -> Iterator[bytes]:
@@ -54,7 +61,7 @@ class Exchange:
             self._progress("upload", sent, total)
             yield chunks.encode_chunk(parts)
 
-    def receive(self, message: bytes) -> list[HostArray] | None:
+    def receive(self, message: bytes) -> Reply | None:
         try:
             if self._assembler is None:
                 self._assembler = self._start(parse(RunResponse, message))
@@ -65,14 +72,15 @@ class Exchange:
                 self._progress("download", total - self._assembler.missing, total)
         except InvalidArgument as error:
             raise DataLoss(f"the server's reply is damaged: {error}") from None
-        return None if self._assembler.missing else self._outputs
+        return None if self._assembler.missing else self._reply
 
     def _start(self, response: RunResponse) -> chunks.Assembler:
-        if not response.HasField("result"):
+        if response.WhichOneof("kind") not in ("result", "evaluated"):
             raise InvalidArgument("it does not start with a result.")
         payload: list[memoryview] = []
-        for position, tensor in enumerate(response.result.outputs):
+        self._reply = Reply(response, [])
+        for position, tensor in enumerate(response.result.outputs or response.evaluated.fetched):
             if not (announced := tensors.decode_tensor(tensor, f"output {position}")):
                 raise InvalidArgument(f"output {position} is missing.")
-            self._outputs.append(tensors.make_array(announced, payload))
+            self._reply.arrays.append(tensors.make_array(announced, payload))
         return chunks.Assembler(payload)

@@ -9,38 +9,119 @@ from opwire._array import Array, call
 __all__ = [
     "abs",
     "add",
+    "all",
+    "any",
+    "arange",
+    "argmax",
+    "argmin",
+    "argsort",
     "astype",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "broadcast_to",
+    "ceil",
+    "concat",
+    "cos",
+    "cumulative_sum",
     "divide",
+    "elu",
     "equal",
     "exp",
     "expand_as",
+    "expand_dims",
+    "expm1",
+    "flip",
+    "floor",
+    "floor_divide",
     "full",
+    "greater",
+    "greater_equal",
+    "group_norm",
+    "instance_norm",
+    "isclose",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "kron",
+    "layer_norm",
+    "leaky_relu",
     "lerp",
     "less",
     "less_equal",
+    "log",
     "log1p",
+    "log_loss",
+    "log_softmax",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
     "masked_select",
+    "matmul",
+    "max",
     "maximum",
+    "mean",
+    "mean_all",
+    "min",
+    "minimum",
     "multiply",
+    "mv",
     "negative",
     "not_equal",
     "one_hot",
     "pad",
+    "permute_dims",
+    "pow",
+    "prod",
+    "put_along_axis",
+    "reduce_as",
+    "relu",
+    "remainder",
+    "reshape",
+    "round",
     "searchsorted",
     "sequence_mask",
     "set_value",
     "set_value_with_tensor",
+    "shape",
+    "sigmoid",
     "sigmoid_cross_entropy_with_logits",
+    "sign",
+    "sin",
     "slice",
+    "slice_scatter",
+    "softmax",
+    "sort",
     "split",
+    "split_with_num",
+    "sqrt",
+    "square",
+    "squared_l2_norm",
+    "squeeze",
+    "stack",
+    "stop_gradient",
     "subtract",
     "sum",
     "swiglu",
+    "swish",
+    "take",
+    "take_along_axis",
+    "tanh",
+    "tile",
+    "topk",
+    "trace",
     "unbind",
     "unique",
     "unique_consecutive",
     "unpool3d",
+    "viterbi_decode",
     "warpctc",
+    "warprnnt",
+    "warprnnt_grad",
     "where",
 ]
 
@@ -70,6 +151,101 @@ def add(x: ArrayLike, y: ArrayLike) -> Array:
     return call("add", x, y)[0]
 
 
+def all(x: ArrayLike, *, axis: int | Sequence[int] = (), keepdim: bool = False) -> Array:
+    """Whether every element of `x` is non-zero, over some axes or all of them.
+
+    Over no elements it is true. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any): The tensor to reduce.
+        axis: The axes to reduce. Empty means all.
+        keepdim: Keep the reduced axes, with size 1.
+
+    Returns:
+        out: Has the dims that are not reduced.
+    """
+    return call("all", x, axis=axis, keepdim=keepdim)[0]
+
+
+def any(x: ArrayLike, *, axis: int | Sequence[int] = (), keepdim: bool = False) -> Array:
+    """Whether any element of `x` is non-zero, over some axes or all of them.
+
+    Over no elements it is false. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any): The tensor to reduce.
+        axis: The axes to reduce. Empty means all.
+        keepdim: Keep the reduced axes, with size 1.
+
+    Returns:
+        out: Has the dims that are not reduced.
+    """
+    return call("any", x, axis=axis, keepdim=keepdim)[0]
+
+
+def arange(*, start: int = 0, stop: int, step: int = 1, dtype: DTypeLike = "int64") -> Array:
+    """The integers of Python's `range(start, stop, step)`.
+
+    Args:
+        start: The first.
+        stop: The one to stop before.
+        step: The distance between neighbours. Not 0.
+        dtype: The dtype of the result.
+
+    Returns:
+        out: 1-D.
+    """
+    return call("arange", start=start, stop=stop, step=step, dtype=dtype)[0]
+
+
+def argmax(x: ArrayLike, *, axis: int | None = None, keepdim: bool = False) -> Array:
+    """The position of the greatest element along an axis.
+
+    Ties go to the lower index. NaN beats every number. An empty axis is an error.
+
+    Args:
+        x (any but bool): The tensor to search.
+        axis: The axis to search. By default, `x` is flattened.
+        keepdim: Keep the reduced axes, with size 1.
+
+    Returns:
+        out: int64, with the dims that are not searched.
+    """
+    return call("argmax", x, axis=axis, keepdim=keepdim)[0]
+
+
+def argmin(x: ArrayLike, *, axis: int | None = None, keepdim: bool = False) -> Array:
+    """The position of the least element along an axis.
+
+    Ties go to the lower index. NaN beats every number. An empty axis is an error.
+
+    Args:
+        x (any but bool): The tensor to search.
+        axis: The axis to search. By default, `x` is flattened.
+        keepdim: Keep the reduced axes, with size 1.
+
+    Returns:
+        out: int64, with the dims that are not searched.
+    """
+    return call("argmin", x, axis=axis, keepdim=keepdim)[0]
+
+
+def argsort(x: ArrayLike, *, axis: int = -1, descending: bool = False) -> Array:
+    """The positions that sort `x` along an axis.
+
+    Ties keep their order, the two zeros tie, and NaN ranks above +inf.
+
+    Args:
+        x (any but bool): The tensor to sort.
+        axis: The axis to sort along.
+        descending: Put the greatest first.
+
+    Returns:
+        out: int64, shaped like `x`.
+    """
+    return call("argsort", x, axis=axis, descending=descending)[0]
+
+
 def astype(x: ArrayLike, *, dtype: DTypeLike) -> Array:
     """`x` converted to another dtype.
 
@@ -86,6 +262,149 @@ def astype(x: ArrayLike, *, dtype: DTypeLike) -> Array:
     return call("astype", x, dtype=dtype)[0]
 
 
+def bitwise_and(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x & y`.
+
+    Args:
+        x (uint8, int8, int16, int32, int64, bool): The left operand.
+        y (uint8, int8, int16, int32, int64, bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("bitwise_and", x, y)[0]
+
+
+def bitwise_invert(x: ArrayLike) -> Array:
+    """`~x`.
+
+    Args:
+        x (uint8, int8, int16, int32, int64): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("bitwise_invert", x)[0]
+
+
+def bitwise_left_shift(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x << y`. A count out of range gives 0.
+
+    Args:
+        x (uint8, int8, int16, int32, int64): The left operand.
+        y (uint8, int8, int16, int32, int64): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("bitwise_left_shift", x, y)[0]
+
+
+def bitwise_or(x: ArrayLike, y: ArrayLike) -> Array:
+    """The bits that are set in `x` or `y`.
+
+    Args:
+        x (uint8, int8, int16, int32, int64, bool): The left operand.
+        y (uint8, int8, int16, int32, int64, bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("bitwise_or", x, y)[0]
+
+
+def bitwise_right_shift(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x >> y`. A count out of range leaves only the sign.
+
+    Args:
+        x (uint8, int8, int16, int32, int64): The left operand.
+        y (uint8, int8, int16, int32, int64): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("bitwise_right_shift", x, y)[0]
+
+
+def bitwise_xor(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x ^ y`.
+
+    Args:
+        x (uint8, int8, int16, int32, int64, bool): The left operand.
+        y (uint8, int8, int16, int32, int64, bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("bitwise_xor", x, y)[0]
+
+
+def broadcast_to(x: ArrayLike, *, shape: int | Sequence[int]) -> Array:
+    """`x` stretched to a shape.
+
+    Counting from the last, each dim of `x` is 1 or equals its partner.
+
+    Args:
+        x (any): The tensor to repeat.
+        shape: The shape of the result.
+
+    Returns:
+        out: Has that shape.
+    """
+    return call("broadcast_to", x, shape=shape)[0]
+
+
+def ceil(x: ArrayLike) -> Array:
+    """`x` rounded up.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("ceil", x)[0]
+
+
+def concat(*x: ArrayLike | Sequence[ArrayLike], axis: int = 0) -> Array:
+    """Tensors joined along an existing axis.
+
+    Args:
+        x (any): One or more, whose other dims are equal.
+        axis: The axis to join along.
+
+    Returns:
+        out: Its size along the axis is the sum of theirs.
+    """
+    return call("concat", *x, axis=axis)[0]
+
+
+def cos(x: ArrayLike) -> Array:
+    """The cosine of `x`, in radians.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("cos", x)[0]
+
+
+def cumulative_sum(x: ArrayLike, *, axis: int = -1, dtype: DTypeLike | None = None) -> Array:
+    """The running sums of `x` along an axis.
+
+    Args:
+        x (any): The terms.
+        axis: The axis to run along.
+        dtype: Elements are cast to this first. By default floats keep theirs, and others use int64.
+
+    Returns:
+        out: Has the shape of `x`.
+    """
+    return call("cumulative_sum", x, axis=axis, dtype=dtype)[0]
+
+
 def divide(x: ArrayLike, y: ArrayLike) -> Array:
     """`x / y`.
 
@@ -97,6 +416,19 @@ def divide(x: ArrayLike, y: ArrayLike) -> Array:
         out: Has the broadcast shape, and dtype as `x`.
     """
     return call("divide", x, y)[0]
+
+
+def elu(x: ArrayLike, *, alpha: float = 1.0) -> Array:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+
+    Args:
+        x (any float): The operand.
+        alpha: The depth of the negative side.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("elu", x, alpha=alpha)[0]
 
 
 def equal(x: ArrayLike, y: ArrayLike) -> Array:
@@ -139,7 +471,70 @@ def expand_as(x: ArrayLike, y: ArrayLike) -> Array:
     return call("expand_as", x, y)[0]
 
 
-def full(*, shape: Sequence[int], fill_value: float, dtype: DTypeLike) -> Array:
+def expand_dims(x: ArrayLike, *, axis: int | Sequence[int] = (0,)) -> Array:
+    """`x` with new dims of size 1.
+
+    Args:
+        x (any): The tensor to rearrange.
+        axis: Their places in the result.
+
+    Returns:
+        out: Has one more dim for each entry of `axis`.
+    """
+    return call("expand_dims", x, axis=axis)[0]
+
+
+def expm1(x: ArrayLike) -> Array:
+    """`exp(x) - 1`, accurate for small `x`.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("expm1", x)[0]
+
+
+def flip(x: ArrayLike, *, axis: int | Sequence[int] = ()) -> Array:
+    """`x` reversed along some axes.
+
+    Args:
+        x (any): The tensor to reverse.
+        axis: The axes to reverse. Empty means all.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("flip", x, axis=axis)[0]
+
+
+def floor(x: ArrayLike) -> Array:
+    """`x` rounded down.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("floor", x)[0]
+
+
+def floor_divide(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x // y`. An integer divided by 0 gives 0.
+
+    Args:
+        x (any but bool): The left operand.
+        y (any but bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("floor_divide", x, y)[0]
+
+
+def full(*, shape: int | Sequence[int], fill_value: float, dtype: DTypeLike) -> Array:
     """A tensor with one value in every cell.
 
     Args:
@@ -151,6 +546,193 @@ def full(*, shape: Sequence[int], fill_value: float, dtype: DTypeLike) -> Array:
         out: The filled tensor.
     """
     return call("full", shape=shape, fill_value=fill_value, dtype=dtype)[0]
+
+
+def greater(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x > y`.
+
+    Args:
+        x (any but bool): The left operand.
+        y (any but bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype bool.
+    """
+    return call("greater", x, y)[0]
+
+
+def greater_equal(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x >= y`.
+
+    Args:
+        x (any but bool): The left operand.
+        y (any but bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype bool.
+    """
+    return call("greater_equal", x, y)[0]
+
+
+def group_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-05,
+    groups: int = 1,
+    data_format: str = "NCHW",
+) -> Array:
+    """`layer_norm`'s formula, for each sample and each block of adjacent channels.
+
+    `x` has at least two dims, and axis 0 counts the samples.
+
+    Args:
+        x (any float): The tensor to normalise.
+        scale (any float, optional): 1-D, with an entry for each channel. 1 if absent.
+        bias (any float, optional): 1-D, with an entry for each channel. 0 if absent.
+        epsilon: Added to the variance.
+        groups: The number of blocks. It must divide the channels.
+        data_format: Whether the channels are axis 1 or the last axis, at any rank.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call(
+        "group_norm", x, scale, bias, epsilon=epsilon, groups=groups, data_format=data_format
+    )[0]
+
+
+def instance_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-05,
+) -> Array:
+    """`layer_norm`'s formula, for each sample and each channel.
+
+    `x` is `[N, C]` followed by up to three more dims.
+
+    Args:
+        x (any float): The tensor to normalise.
+        scale (any float, optional): 1-D, with an entry for each channel. 1 if absent.
+        bias (any float, optional): 1-D, with an entry for each channel. 0 if absent.
+        epsilon: Added to the variance.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("instance_norm", x, scale, bias, epsilon=epsilon)[0]
+
+
+def isclose(
+    x: ArrayLike, y: ArrayLike, *, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
+) -> Array:
+    """Whether `abs(x - y) <= atol + rtol * abs(y)`.
+
+    An infinity is close only to itself.
+
+    Args:
+        x (any float): The left operand.
+        y (any float): The right operand.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+        equal_nan: Count NaN as close to NaN.
+
+    Returns:
+        out: Has the broadcast shape, and dtype bool.
+    """
+    return call("isclose", x, y, rtol=rtol, atol=atol, equal_nan=equal_nan)[0]
+
+
+def isfinite(x: ArrayLike) -> Array:
+    """Whether `x` is neither infinite nor NaN.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape of `x`, and dtype bool.
+    """
+    return call("isfinite", x)[0]
+
+
+def isinf(x: ArrayLike) -> Array:
+    """Whether `x` is infinite.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape of `x`, and dtype bool.
+    """
+    return call("isinf", x)[0]
+
+
+def isnan(x: ArrayLike) -> Array:
+    """Whether `x` is NaN.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape of `x`, and dtype bool.
+    """
+    return call("isnan", x)[0]
+
+
+def kron(x: ArrayLike, y: ArrayLike) -> Array:
+    """The Kronecker product.
+
+    The shape of lower rank is padded with leading 1s.
+
+    Args:
+        x (any float, int32, int64): Scales each block.
+        y (any float, int32, int64): The block.
+
+    Returns:
+        out: The dims of the two, multiplied pairwise.
+    """
+    return call("kron", x, y)[0]
+
+
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-05,
+    begin_norm_axis: int = 1,
+) -> Array:
+    """`(x - mean) / sqrt(var + epsilon) * scale + bias`, over the last axes.
+
+    The variance is the biased one.
+
+    Args:
+        x (any float): The tensor to normalise.
+        scale (any float, optional): 1-D, with an entry for each normalised element. 1 if absent.
+        bias (any float, optional): 1-D, with an entry for each normalised element. 0 if absent.
+        epsilon: Added to the variance.
+        begin_norm_axis: The first of the axes to normalise over.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("layer_norm", x, scale, bias, epsilon=epsilon, begin_norm_axis=begin_norm_axis)[0]
+
+
+def leaky_relu(x: ArrayLike, *, negative_slope: float = 0.01) -> Array:
+    """`x` where it is positive, and `negative_slope * x` elsewhere.
+
+    Args:
+        x (any float): The operand.
+        negative_slope: Any slope.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("leaky_relu", x, negative_slope=negative_slope)[0]
 
 
 def lerp(x: ArrayLike, y: ArrayLike, weight: ArrayLike) -> Array:
@@ -197,6 +779,18 @@ def less_equal(x: ArrayLike, y: ArrayLike) -> Array:
     return call("less_equal", x, y)[0]
 
 
+def log(x: ArrayLike) -> Array:
+    """The natural logarithm of `x`.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("log", x)[0]
+
+
 def log1p(x: ArrayLike) -> Array:
     """`log(1 + x)`, accurate for small `x`.
 
@@ -207,6 +801,88 @@ def log1p(x: ArrayLike) -> Array:
         out: Has the shape and dtype of `x`.
     """
     return call("log1p", x)[0]
+
+
+def log_loss(input: ArrayLike, label: ArrayLike, *, epsilon: float = 0.0001) -> Array:
+    """Binary cross-entropy of each probability against its label.
+
+    `out = -label * log(input + epsilon) - (1 - label) * log(1 - input + epsilon)`.
+
+    Args:
+        input (float32, float64): The probabilities, `[N, 1]`.
+        label (float32, float64): The targets, `[N, 1]`.
+        epsilon: Keeps the logarithms finite.
+
+    Returns:
+        out: `[N, 1]`.
+    """
+    return call("log_loss", input, label, epsilon=epsilon)[0]
+
+
+def log_softmax(x: ArrayLike, *, axis: int = -1) -> Array:
+    """`x - logsumexp(x)` along an axis.
+
+    Nothing is clamped, and -inf stays -inf. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any float): The scores.
+        axis: The axis of the classes.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("log_softmax", x, axis=axis)[0]
+
+
+def logical_and(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x and y`.
+
+    Args:
+        x (bool): The left operand.
+        y (bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("logical_and", x, y)[0]
+
+
+def logical_not(x: ArrayLike) -> Array:
+    """`not x`.
+
+    Args:
+        x (bool): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("logical_not", x)[0]
+
+
+def logical_or(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x or y`.
+
+    Args:
+        x (bool): The left operand.
+        y (bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("logical_or", x, y)[0]
+
+
+def logical_xor(x: ArrayLike, y: ArrayLike) -> Array:
+    """Whether just one of `x` and `y` is true.
+
+    Args:
+        x (bool): The left operand.
+        y (bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("logical_xor", x, y)[0]
 
 
 def masked_select(x: ArrayLike, mask: ArrayLike) -> Array:
@@ -224,6 +900,50 @@ def masked_select(x: ArrayLike, mask: ArrayLike) -> Array:
     return call("masked_select", x, mask)[0]
 
 
+def matmul(
+    x: ArrayLike, y: ArrayLike, *, transpose_x: bool = False, transpose_y: bool = False
+) -> Array:
+    """The matrix product, by NumPy's rules.
+
+    The last two axes are the matrices, and the dims before them broadcast. A vector is a row on
+    the left and a column on the right, and its axis is dropped from the result. An inner dim of
+    0 gives zeros.
+
+    Args:
+        x (any float, int32, int64): The left factor.
+        y (any float, int32, int64): The right factor.
+        transpose_x: Swap the last two axes of `x`, if it has two.
+        transpose_y: Swap the last two axes of `y`, if it has two.
+
+    Returns:
+        out: The batch dims, the rows of `x`, and the columns of `y`.
+    """
+    return call("matmul", x, y, transpose_x=transpose_x, transpose_y=transpose_y)[0]
+
+
+def max(
+    x: ArrayLike,
+    *,
+    axis: int | Sequence[int] = (),
+    keepdim: bool = False,
+    initial: float | None = None,
+) -> Array:
+    """The greatest of `x` over some axes, or all of them.
+
+    NaN propagates. Reducing a dim of 0 is an error. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any float, int32, int64): The tensor to reduce.
+        axis: The axes to reduce. Empty means all.
+        keepdim: Keep the reduced axes, with size 1.
+        initial: One more element, which lets a reduced dim be 0.
+
+    Returns:
+        out: Has the dims that are not reduced.
+    """
+    return call("max", x, axis=axis, keepdim=keepdim, initial=initial)[0]
+
+
 def maximum(x: ArrayLike, y: ArrayLike) -> Array:
     """The larger of `x` and `y`, or NaN if either is.
 
@@ -237,6 +957,70 @@ def maximum(x: ArrayLike, y: ArrayLike) -> Array:
     return call("maximum", x, y)[0]
 
 
+def mean(x: ArrayLike, *, axis: int | Sequence[int] = (), keepdim: bool = False) -> Array:
+    """The mean of `x` over some axes, or all of them.
+
+    An empty mean is NaN. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any float): The tensor to reduce.
+        axis: The axes to reduce. Empty means all.
+        keepdim: Keep the reduced axes, with size 1.
+
+    Returns:
+        out: Has the dims that are not reduced.
+    """
+    return call("mean", x, axis=axis, keepdim=keepdim)[0]
+
+
+def mean_all(x: ArrayLike) -> Array:
+    """The mean of all the elements of `x`.
+
+    Args:
+        x (any float): The tensor to reduce.
+
+    Returns:
+        out: Has rank 0. NaN if `x` is empty.
+    """
+    return call("mean_all", x)[0]
+
+
+def min(
+    x: ArrayLike,
+    *,
+    axis: int | Sequence[int] = (),
+    keepdim: bool = False,
+    initial: float | None = None,
+) -> Array:
+    """The least of `x` over some axes, or all of them.
+
+    NaN propagates. Reducing a dim of 0 is an error. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any float, int32, int64): The tensor to reduce.
+        axis: The axes to reduce. Empty means all.
+        keepdim: Keep the reduced axes, with size 1.
+        initial: One more element, which lets a reduced dim be 0.
+
+    Returns:
+        out: Has the dims that are not reduced.
+    """
+    return call("min", x, axis=axis, keepdim=keepdim, initial=initial)[0]
+
+
+def minimum(x: ArrayLike, y: ArrayLike) -> Array:
+    """The smaller of `x` and `y`, or NaN if either is.
+
+    Args:
+        x (any but bool): The left operand.
+        y (any but bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("minimum", x, y)[0]
+
+
 def multiply(x: ArrayLike, y: ArrayLike) -> Array:
     """`x * y`. Integers wrap around.
 
@@ -248,6 +1032,19 @@ def multiply(x: ArrayLike, y: ArrayLike) -> Array:
         out: Has the broadcast shape, and dtype as `x`.
     """
     return call("multiply", x, y)[0]
+
+
+def mv(x: ArrayLike, vec: ArrayLike) -> Array:
+    """A matrix times a vector.
+
+    Args:
+        x (any float): `[M, K]`.
+        vec (any float): `[K]`.
+
+    Returns:
+        out: `[M]`.
+    """
+    return call("mv", x, vec)[0]
 
 
 def negative(x: ArrayLike) -> Array:
@@ -308,6 +1105,146 @@ def pad(x: ArrayLike, *, paddings: Sequence[int], pad_value: float = 0) -> Array
     return call("pad", x, paddings=paddings, pad_value=pad_value)[0]
 
 
+def permute_dims(x: ArrayLike, *, axes: Sequence[int]) -> Array:
+    """`x` with its axes in another order.
+
+    Args:
+        x (any): The tensor to rearrange.
+        axes: Every axis of `x`, once.
+
+    Returns:
+        out: Its axis `i` is axis `axes[i]` of `x`.
+    """
+    return call("permute_dims", x, axes=axes)[0]
+
+
+def pow(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x ** y`. An integer to a negative power is truncated toward 0.
+
+    Args:
+        x (any but bool): The left operand.
+        y (any but bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("pow", x, y)[0]
+
+
+def prod(
+    x: ArrayLike,
+    *,
+    axis: int | Sequence[int] = (),
+    dtype: DTypeLike | None = None,
+    keepdim: bool = False,
+) -> Array:
+    """The product of `x` over some axes, or all of them.
+
+    An empty product is 1. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any): The tensor to reduce.
+        axis: The axes to reduce. Empty means all.
+        dtype: Elements are cast to this first. By default floats keep theirs, and others use int64.
+        keepdim: Keep the reduced axes, with size 1.
+
+    Returns:
+        out: Has the dims that are not reduced.
+    """
+    return call("prod", x, axis=axis, dtype=dtype, keepdim=keepdim)[0]
+
+
+def put_along_axis(
+    arr: ArrayLike, indices: ArrayLike, values: ArrayLike, *, axis: int = -1, reduce: str = "assign"
+) -> Array:
+    """A copy of `arr` with values stored or added at some positions along an axis.
+
+    `indices` has the rank of `arr`. It and `values` stretch to the shape of `arr`, with the size
+    of `indices` along the axis. When stored indices repeat, the last wins. A GPU adds repeats in
+    any order, so the last bits of a float may differ between runs.
+
+    Args:
+        arr (any): The original. It is not changed.
+        indices (int32, int64): Positions. Negative ones count from the end. One out of range is an
+            error.
+        values (any): The new data.
+        axis: The axis that the positions count along.
+        reduce: Whether to store or to add.
+
+    Returns:
+        out: Has the shape and dtype of `arr`.
+    """
+    return call("put_along_axis", arr, indices, values, axis=axis, reduce=reduce)[0]
+
+
+def reduce_as(x: ArrayLike, target: ArrayLike) -> Array:
+    """`x` summed down to the shape of `target`, which must stretch to the shape of `x`.
+
+    Args:
+        x (any float, int32, int64): The terms.
+        target (any float, int32, int64): Only its shape is used.
+
+    Returns:
+        out: Has the shape of `target`. Integers give int64.
+    """
+    return call("reduce_as", x, target)[0]
+
+
+def relu(x: ArrayLike) -> Array:
+    """`x` where it is positive, and 0 elsewhere. NaN stays NaN.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("relu", x)[0]
+
+
+def remainder(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x % y`, with the sign of `y`. An integer `x % 0` is 0.
+
+    Args:
+        x (any but bool): The left operand.
+        y (any but bool): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("remainder", x, y)[0]
+
+
+def reshape(
+    x: ArrayLike, shape_tensor: ArrayLike | None = None, *, shape: int | Sequence[int] | None = None
+) -> Array:
+    """The elements of `x`, in row-major order, in another shape.
+
+    One size may be -1, and takes what is left. The others must then not be 0.
+
+    Args:
+        x (any): The tensor to rearrange.
+        shape_tensor (int32, int64, optional): 1-D. Overrides `shape`.
+        shape: The shape of the result.
+
+    Returns:
+        out: Has as many elements as `x`.
+    """
+    return call("reshape", x, shape_tensor, shape=shape)[0]
+
+
+def round(x: ArrayLike) -> Array:
+    """`x` rounded to the nearest integer. Ties go to the even one.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("round", x)[0]
+
+
 def searchsorted(
     sorted_sequence: ArrayLike, values: ArrayLike, *, out_int32: bool = False, right: bool = False
 ) -> Array:
@@ -364,7 +1301,7 @@ def set_value(
     axes: Sequence[int] = (),
     decrease_axes: Sequence[int] = (),
     none_axes: Sequence[int] = (),
-    shape: Sequence[int] = (),
+    shape: int | Sequence[int] = (),
     values: Sequence[float],
 ) -> Array:
     """A copy of `x` with a region overwritten by listed numbers.
@@ -445,6 +1382,30 @@ def set_value_with_tensor(
     )[0]
 
 
+def shape(x: ArrayLike) -> Array:
+    """The dims of `x`, as a tensor.
+
+    Args:
+        x (any): Only its shape is used.
+
+    Returns:
+        out: int64, with one element for each axis.
+    """
+    return call("shape", x)[0]
+
+
+def sigmoid(x: ArrayLike) -> Array:
+    """`1 / (1 + exp(-x))`, computed without overflow.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("sigmoid", x)[0]
+
+
 def sigmoid_cross_entropy_with_logits(
     x: ArrayLike,
     label: ArrayLike,
@@ -478,6 +1439,30 @@ def sigmoid_cross_entropy_with_logits(
     )[0]
 
 
+def sign(x: ArrayLike) -> Array:
+    """-1, 0 or 1. NaN stays NaN.
+
+    Args:
+        x (any float, int32, int64): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("sign", x)[0]
+
+
+def sin(x: ArrayLike) -> Array:
+    """The sine of `x`, in radians.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("sin", x)[0]
+
+
 def slice(
     x: ArrayLike,
     *,
@@ -504,6 +1489,62 @@ def slice(
     return call("slice", x, axes=axes, starts=starts, ends=ends, steps=steps)[0]
 
 
+def slice_scatter(
+    x: ArrayLike,
+    values: ArrayLike,
+    *,
+    axes: Sequence[int] = (),
+    starts: Sequence[int] = (),
+    ends: Sequence[int] = (),
+    steps: Sequence[int] = (),
+) -> Array:
+    """A copy of `x` with the region that `slice` would read overwritten.
+
+    Args:
+        x (any): The original. It is not changed.
+        values (any): The new data. It stretches to the region.
+        axes: The axes to restrict. Others are taken whole.
+        starts: For each of `axes`, the first index.
+        ends: For each of `axes`, the index to stop before.
+        steps: For each of `axes`, a non-zero step. Empty means all 1.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("slice_scatter", x, values, axes=axes, starts=starts, ends=ends, steps=steps)[0]
+
+
+def softmax(x: ArrayLike, *, axis: int = -1) -> Array:
+    """`exp(x) / sum(exp(x))` along an axis.
+
+    It does not overflow. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any float): The scores.
+        axis: The axis of the classes.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("softmax", x, axis=axis)[0]
+
+
+def sort(x: ArrayLike, *, axis: int = -1, descending: bool = False) -> Array:
+    """`x` sorted along an axis.
+
+    Ties keep their order, the two zeros tie, and NaN ranks above +inf.
+
+    Args:
+        x (any but bool): The tensor to sort.
+        axis: The axis to sort along.
+        descending: Put the greatest first.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("sort", x, axis=axis, descending=descending)[0]
+
+
 def split(x: ArrayLike, *, sections: Sequence[int], axis: int = 0) -> tuple[Array, ...]:
     """`x` cut along an axis into consecutive pieces of the listed sizes.
 
@@ -516,6 +1557,97 @@ def split(x: ArrayLike, *, sections: Sequence[int], axis: int = 0) -> tuple[Arra
         out: One piece for each entry of `sections`.
     """
     return call("split", x, sections=sections, axis=axis)
+
+
+def split_with_num(x: ArrayLike, *, num: int, axis: int = 0) -> tuple[Array, ...]:
+    """`x` cut along an axis into equal pieces.
+
+    Args:
+        x (any): The tensor to cut.
+        num: The number of pieces. It must divide the axis.
+        axis: The axis to cut along.
+
+    Returns:
+        out: `num` pieces.
+    """
+    return call("split_with_num", x, num=num, axis=axis)
+
+
+def sqrt(x: ArrayLike) -> Array:
+    """The square root of `x`.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("sqrt", x)[0]
+
+
+def square(x: ArrayLike) -> Array:
+    """`x * x`.
+
+    Args:
+        x (any but bool): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("square", x)[0]
+
+
+def squared_l2_norm(x: ArrayLike) -> Array:
+    """The sum of the squares of all the elements of `x`.
+
+    Args:
+        x (any float): The tensor to reduce.
+
+    Returns:
+        out: Has shape `[1]`. 0 if `x` is empty.
+    """
+    return call("squared_l2_norm", x)[0]
+
+
+def squeeze(x: ArrayLike, *, axis: int | Sequence[int] = ()) -> Array:
+    """`x` without those of the listed dims that are 1.
+
+    The others are kept. Shape inference cannot tell the rank if a listed dim is symbolic and
+    might be 1. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any): The tensor to rearrange.
+        axis: The dims to look at. Empty means all.
+
+    Returns:
+        out: Has the elements of `x`.
+    """
+    return call("squeeze", x, axis=axis)[0]
+
+
+def stack(*x: ArrayLike | Sequence[ArrayLike], axis: int = 0) -> Array:
+    """Tensors joined along a new axis.
+
+    Args:
+        x (any): One or more, of the same shape.
+        axis: The place of the new axis in the result.
+
+    Returns:
+        out: The new dim is the number of inputs.
+    """
+    return call("stack", *x, axis=axis)[0]
+
+
+def stop_gradient(x: ArrayLike) -> Array:
+    """`x`, as a constant that no gradient flows through.
+
+    Args:
+        x (any): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("stop_gradient", x)[0]
 
 
 def subtract(x: ArrayLike, y: ArrayLike) -> Array:
@@ -532,20 +1664,24 @@ def subtract(x: ArrayLike, y: ArrayLike) -> Array:
 
 
 def sum(
-    x: ArrayLike, *, axis: Sequence[int] = (), dtype: DTypeLike | None = None, keepdim: bool = False
+    x: ArrayLike,
+    *,
+    axis: int | Sequence[int] = (),
+    dtype: DTypeLike | None = None,
+    keepdim: bool = False,
 ) -> Array:
     """The sum of `x` over some axes, or all of them.
 
     An empty sum is 0. A rank-0 `x` accepts axis 0 or -1.
 
     Args:
-        x (any): The terms.
-        axis: The axes to sum over. Empty means all.
+        x (any): The tensor to reduce.
+        axis: The axes to reduce. Empty means all.
         dtype: Elements are cast to this first. By default floats keep theirs, and others use int64.
-        keepdim: Keep the summed axes, with size 1.
+        keepdim: Keep the reduced axes, with size 1.
 
     Returns:
-        out: The sums.
+        out: Has the dims that are not reduced.
     """
     return call("sum", x, axis=axis, dtype=dtype, keepdim=keepdim)[0]
 
@@ -564,6 +1700,118 @@ def swiglu(x: ArrayLike, y: ArrayLike | None = None) -> Array:
         out: Has the shape of `x`, with the last dim halved if there is no `y`.
     """
     return call("swiglu", x, y)[0]
+
+
+def swish(x: ArrayLike) -> Array:
+    """`x * sigmoid(x)`.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("swish", x)[0]
+
+
+def take(x: ArrayLike, indices: ArrayLike, *, axis: int = 0) -> Array:
+    """The slices of `x` at some positions along an axis.
+
+    Args:
+        x (any): The tensor to read.
+        indices (int32, int64): Positions, of any shape. Negative ones count from the end. One out
+            of range is an error.
+        axis: The axis that they count along.
+
+    Returns:
+        out: Has the shape of `x`, with that of `indices` in place of the axis.
+    """
+    return call("take", x, indices, axis=axis)[0]
+
+
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, *, axis: int = -1) -> Array:
+    """For each index, the element of `arr` at that position along an axis.
+
+    The two have the same rank, and their other dims broadcast.
+
+    Args:
+        arr (any): The tensor to read.
+        indices (int32, int64): Positions. Negative ones count from the end. One out of range is an
+            error.
+        axis: The axis that they count along.
+
+    Returns:
+        out: Along the axis it has the size of `indices`.
+    """
+    return call("take_along_axis", arr, indices, axis=axis)[0]
+
+
+def tanh(x: ArrayLike) -> Array:
+    """The hyperbolic tangent of `x`.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("tanh", x)[0]
+
+
+def tile(x: ArrayLike, *, repeat_times: Sequence[int] = ()) -> Array:
+    """`x` repeated along each axis.
+
+    The shorter of the shape and the repeats is padded with leading 1s.
+
+    Args:
+        x (any): The tensor to repeat.
+        repeat_times: A count for each axis. May be 0.
+
+    Returns:
+        out: Each dim is multiplied by its count.
+    """
+    return call("tile", x, repeat_times=repeat_times)[0]
+
+
+def topk(
+    x: ArrayLike, *, k: int = 1, axis: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Array, Array]:
+    """The `k` greatest or least elements along an axis, best first.
+
+    Ties keep their order, the two zeros tie, and NaN ranks above +inf. A rank-0 `x` accepts
+    axis 0 or -1, with `k = 1`.
+
+    Args:
+        x (any float, int32, int64): The tensor to choose from.
+        k: How many: from 0 to the size of the axis.
+        axis: The axis to sort along.
+        largest: Take the greatest, not the least.
+        sorted: Has no effect: the result is always sorted.
+
+    Returns:
+        out: The elements.
+        indices: Their positions, as int64.
+    """
+    out, indices = call("topk", x, k=k, axis=axis, largest=largest, sorted=sorted)
+    return out, indices
+
+
+def trace(x: ArrayLike, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    """The sum along a diagonal.
+
+    It adds the cells whose `axis2` index is their `axis1` index plus `offset`. An offset off the
+    matrix gives 0.
+
+    Args:
+        x (any float, int32, int64): Has at least two dims.
+        offset: How far above the main diagonal.
+        axis1: The axis of the rows.
+        axis2: The axis of the columns.
+
+    Returns:
+        out: Has the other dims, and the dtype of `x`.
+    """
+    return call("trace", x, offset=offset, axis1=axis1, axis2=axis2)[0]
 
 
 def unbind(input: ArrayLike, *, axis: int = 0) -> tuple[Array, ...]:
@@ -668,6 +1916,39 @@ def unpool3d(
     )[0]
 
 
+def viterbi_decode(
+    potentials: ArrayLike,
+    transition_params: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    include_bos_eos_tag: bool = True,
+) -> tuple[Array, Array]:
+    """The tags of each sequence that maximise its potentials plus its transitions.
+
+    Ties take the lower tag, deciding from the last step backwards. A length outside `[1, T]` is
+    an error.
+
+    Args:
+        potentials (float32, float64): `[B, T, N]`: the score of each tag at each step.
+        transition_params (float32, float64): `[N, N]`: the score of `[previous, next]`.
+        lengths (int32, int64): `[B]`: steps in use.
+        include_bos_eos_tag: Also add `transition_params[N - 1, first]` and `transition_params[N -
+            2, last]`.
+
+    Returns:
+        scores: `[B]`: the best totals.
+        path: int64 `[B, max(lengths)]`: the tags, padded with 0.
+    """
+    scores, path = call(
+        "viterbi_decode",
+        potentials,
+        transition_params,
+        lengths,
+        include_bos_eos_tag=include_bos_eos_tag,
+    )
+    return scores, path
+
+
 def warpctc(
     logits: ArrayLike,
     label: ArrayLike,
@@ -689,7 +1970,7 @@ def warpctc(
     of range is an error, and so is a used label that is `blank` or outside `[0, C)`.
 
     To mask a class, use -inf. If every path needs a logit below about -1e15, the gradient is lost
-    to rounding.
+    to rounding. `warpctcgrad` is a constant to `vjp` and `grad`: it takes no cotangent.
 
     Args:
         logits (float32, float64): `[T, B, C]`. Packed: `[R, ...]`, whose trailing dims make `C`.
@@ -697,7 +1978,7 @@ def warpctc(
         logits_length (int32, int64, optional): `[B]`: frames in use.
         labels_length (int32, int64, optional): `[B]`: labels in use.
         blank: The class that stands for no label.
-        norm_by_times: Concerns backpropagation; changes neither output.
+        norm_by_times: Divide the gradient, but neither output, by the frames.
         logits_offsets: `B + 1` row boundaries, from 0 to `R`.
         label_offsets: `B + 1` row boundaries, from 0 to `S`.
 
@@ -717,6 +1998,78 @@ def warpctc(
         label_offsets=label_offsets,
     )
     return loss, warpctcgrad
+
+
+def warprnnt(
+    input: ArrayLike,
+    label: ArrayLike,
+    input_lengths: ArrayLike,
+    label_lengths: ArrayLike,
+    *,
+    blank: int = 0,
+    fastemit_lambda: float = 0.0,
+) -> Array:
+    """The transducer loss of each sequence.
+
+    It is minus the log of the total weight of the lattice paths, in which a blank advances time,
+    a label advances `u`, and the last step is a blank. A length out of range is an error, and so
+    is a used label that is `blank` or outside `[0, V)`.
+
+    Args:
+        input (float32, float64): `[B, T, U + 1, V]`: log-probabilities. No softmax is applied.
+        label (int32, int64): `[B, U]`.
+        input_lengths (int32, int64): `[B]`: frames in use, from 1 to `T`.
+        label_lengths (int32, int64): `[B]`: labels in use, from 0 to `U`.
+        blank: The class that advances time.
+        fastemit_lambda: Scales the gradient of the labels' steps by 1 plus this. The loss is
+            unchanged.
+
+    Returns:
+        loss: `[B]`.
+    """
+    return call(
+        "warprnnt",
+        input,
+        label,
+        input_lengths,
+        label_lengths,
+        blank=blank,
+        fastemit_lambda=fastemit_lambda,
+    )[0]
+
+
+def warprnnt_grad(
+    input: ArrayLike,
+    label: ArrayLike,
+    input_lengths: ArrayLike,
+    label_lengths: ArrayLike,
+    *,
+    blank: int = 0,
+    fastemit_lambda: float = 0.0,
+) -> Array:
+    """The derivative of each sequence's `warprnnt` loss by its log-probabilities.
+
+    Args:
+        input (float32, float64): `[B, T, U + 1, V]`: log-probabilities. No softmax is applied.
+        label (int32, int64): `[B, U]`.
+        input_lengths (int32, int64): `[B]`: frames in use, from 1 to `T`.
+        label_lengths (int32, int64): `[B]`: labels in use, from 0 to `U`.
+        blank: The class that advances time.
+        fastemit_lambda: Scales the gradient of the labels' steps by 1 plus this. The loss is
+            unchanged.
+
+    Returns:
+        out: Has the shape of `input`. 0 past a length, or if the loss is +inf.
+    """
+    return call(
+        "warprnnt_grad",
+        input,
+        label,
+        input_lengths,
+        label_lengths,
+        blank=blank,
+        fastemit_lambda=fastemit_lambda,
+    )[0]
 
 
 def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:

@@ -11,14 +11,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from opwire._exchange import Exchange, Progress, Request
-from opwire_ops.dtypes import HostArray
+from opwire import _forking
+from opwire._exchange import Exchange, Progress, Reply, Request
+from opwire._flows import Flow, Mailbox, Wait, pause
 from opwire_ops.errors import DataLoss, DeadlineExceeded, Error, Unavailable
 from opwire_protos.addresses import Address
 from opwire_protos.errors import DETAILS_KEY, decode_error, error_class
@@ -28,6 +29,7 @@ T = TypeVar("T")
 _MAX_IDLE_STREAMS = 16
 # A stream may have died while idle, and a restarted server is found only after a back-off.
 _RETRY_PAUSES = (0, 0.1, 0.2, 0.4)
+_BRIEF_PATIENCE = 0.6
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # Pings notice a server that has vanished, however long the timeout is.
@@ -49,11 +51,11 @@ def _in_background(job: Callable[..., None], *args: object) -> threading.Thread:
 class _Stream:
     """A Run call that stays open between requests, which saves setting one up for each.
 
-    `results` gets each request's outputs, or the exception that ended the stream.
+    `results` gets each request's Reply, or the exception that ended the stream.
     """
 
     def __init__(self) -> None:
-        self.results: SimpleQueue[list[HostArray] | Exception] = SimpleQueue()
+        self.results = Mailbox()
         self._outbox: SimpleQueue[Iterator[bytes] | None] = SimpleQueue()
         self._exchange: Exchange | None = None
         self._call: Any = None
@@ -72,11 +74,12 @@ class _Stream:
     def read(self, run: Any) -> None:
         """Open the call, and deliver its replies until it ends."""
         try:
-            self._call = run(itertools.chain.from_iterable(iter(self._outbox.get, None)))
-            if self._is_cancelled:
-                self._call.cancel()
-            for message in self._call:
-                self._deliver(message)
+            with _forking.inside_grpc():
+                self._call = run(itertools.chain.from_iterable(iter(self._outbox.get, None)))
+                if self._is_cancelled:
+                    self._call.cancel()
+                for message in self._call:
+                    self._deliver(message)
             self.results.put(DataLoss("the server ended the stream before its reply was complete."))
         except Exception as error:
             self.results.put(error.with_traceback(None))
@@ -87,9 +90,9 @@ class _Stream:
     def _deliver(self, message: bytes) -> None:
         if self._exchange is None:
             raise DataLoss("the server sent a reply that nothing had asked for.")
-        if (outputs := self._exchange.receive(message)) is not None:
+        if (reply := self._exchange.receive(message)) is not None:
             self._exchange = None
-            self.results.put(outputs)
+            self.results.put(reply)
 
     def cancel(self) -> None:
         self._is_cancelled, self._exchange = True, None
@@ -107,14 +110,20 @@ class Transport:
         self._run: Any = self._channel.stream_stream("/opwire.v1.OpService/Run")
         self._pid = os.getpid()
         self._has_answered = self._is_closed = False
+        self._last_connected = 0.0
         self._idle: list[_Stream] = []
         self._chores: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._helper = _in_background(self._do_chores)
+        _forking.transports.add(self)
 
     @property
     def is_inherited(self) -> bool:
         """Whether this process is a fork of the one that connected."""
         return self._pid != os.getpid()
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._is_closed or self.is_inherited)
 
     def _check_open(self) -> None:
         if self.is_inherited:
@@ -125,74 +134,99 @@ class Transport:
         if self._is_closed:
             raise Unavailable("the client is closed. Call ow.connect() again.", "CLIENT_CLOSED")
 
-    def unary(self, method: str, request: Message, limit: float = math.inf) -> bytes:
-        message = request.SerializeToString()
+    def call_now(self, method: str, request: Message, seconds: float) -> bytes:
+        """One attempt at a unary call, for a background thread."""
+        try:
+            with _forking.inside_grpc():
+                stub: Any = self._channel.unary_unary(f"/opwire.v1.{method}")
+                return bytes(stub(request.SerializeToString(), timeout=seconds))
+        except grpc.RpcError as failure:
+            raise self._translate(failure) from None
+        except ValueError:  # The channel is closed.
+            self._check_open()
+            raise
 
-        def attempt(deadline: float) -> bytes:
-            results: SimpleQueue[bytes | Exception] = SimpleQueue()
+    def unary(self, method: str, request: Message, limit: float = math.inf) -> Flow[bytes]:
+        def attempt(deadline: float) -> Flow[bytes]:
+            results = Mailbox()
 
             def call() -> None:
                 try:
-                    stub: Any = self._channel.unary_unary(f"/opwire.v1.{method}")
-                    results.put(stub(message, timeout=deadline - time.monotonic()))
+                    results.put(self.call_now(method, request, deadline - time.monotonic()))
                 except Exception as error:
                     results.put(error.with_traceback(None))
 
-            self._start(call)
-            return self._wait(results, deadline)
+            self.in_background(call)
+            return bytes((yield from self._wait(results, deadline)))
 
-        return self._retrying(attempt, min(self._timeout, limit))
+        return self._retrying(attempt, min(self._timeout, limit), _BRIEF_PATIENCE)
 
-    def run(self, request: Request, progress: Progress | None = None) -> list[HostArray]:
-        def attempt(deadline: float) -> list[HostArray]:
+    def run(
+        self, request: Request, progress: Progress | None = None, patience: float = _BRIEF_PATIENCE
+    ) -> Flow[Reply]:
+        def attempt(deadline: float) -> Flow[Reply]:
             stream = self._borrow()
             try:
                 stream.send(Exchange(request, progress))
-                outputs = self._wait(stream.results, deadline)
+                reply: Reply = yield from self._wait(stream.results, deadline)
             except BaseException:
                 self._chores.put(stream.cancel)
                 raise
-            if len(self._idle) < _MAX_IDLE_STREAMS:
+            if len(self._idle) < _MAX_IDLE_STREAMS and not _forking.may_be_forking():
                 self._idle.append(stream)
             else:
                 self._chores.put(stream.cancel)
-            return outputs
+            return reply
 
-        return self._retrying(attempt, self._timeout)
+        return self._retrying(attempt, self._timeout, patience)
 
     def _borrow(self) -> _Stream:
         with suppress(IndexError):
-            while not (stream := self._idle.pop()).results.empty():
+            while not (stream := self._idle.pop()).results.is_empty():
                 self._chores.put(stream.cancel)
             return stream
         stream = _Stream()
-        self._start(stream.read, self._run)
+        self.in_background(stream.read, self._run)
         return stream
 
-    def _start(self, job: Callable[..., None], *args: object) -> None:
+    def close_idle_streams(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._chores.put(self._idle.pop().cancel)
+
+    def in_background(self, job: Callable[..., None], *args: object) -> None:
+        self._check_open()
         self._chores.put(lambda: _in_background(job, *args))
         self._check_open()  # A chore that was queued after closing is never done.
 
-    def _retrying(self, attempt: Callable[[float], T], timeout: float) -> T:
-        """Requests change nothing on the server, so one that was cut off can be sent again."""
-        deadline = time.monotonic() + timeout
-        for pause in _RETRY_PAUSES if self._has_answered else ():
-            self._check_open()
-            try:
-                return attempt(deadline)
-            except Unavailable as error:
-                is_cut_off = error.reason in ("UNAVAILABLE", "SHUTTING_DOWN")
-                if not is_cut_off or time.monotonic() + pause >= deadline:
-                    raise
-            time.sleep(pause)
-        self._check_open()
-        return attempt(deadline)
+    def _retrying(
+        self, attempt: Callable[[float], Flow[T]], timeout: float, patience: float
+    ) -> Flow[T]:
+        """Send a request again while it is cut off, for up to `patience` seconds an outage.
 
-    def _wait(self, results: SimpleQueue[T | Exception], deadline: float) -> T:
-        try:
-            result = results.get(timeout=max(deadline - time.monotonic(), 0))
-        except Empty:
-            raise self._too_slow() from None
+        That is safe: a request changes nothing on the server, or else has an id.
+        """
+        deadline, failures, give_up = time.monotonic() + timeout, 0, 0.0
+        patience = min(patience, _BRIEF_PATIENCE) if self._is_private else patience
+        while True:
+            self._check_open()
+            began = time.monotonic()
+            try:
+                return (yield from attempt(deadline))
+            except Unavailable as error:
+                if not failures or self._last_connected > began + 1:  # It is a new outage.
+                    failures, give_up = 0, time.monotonic() + patience
+                seconds = _RETRY_PAUSES[min(failures, len(_RETRY_PAUSES) - 1)]
+                is_cut_off = error.reason in ("UNAVAILABLE", "SHUTTING_DOWN") and self._has_answered
+                is_late = failures and time.monotonic() >= give_up
+                if not is_cut_off or is_late or time.monotonic() + seconds >= deadline:
+                    raise
+            failures += 1
+            yield from pause(seconds)
+
+    def _wait(self, results: Mailbox, deadline: float) -> Flow[Any]:
+        if (result := (yield Wait(results, deadline))) is None:
+            raise self._too_slow()
         if not isinstance(result, Exception):
             self._has_answered = True
             return result
@@ -219,6 +253,8 @@ class Transport:
             return Unavailable(f"{self.address} is not an opwire server.", "NO_SUCH_SERVICE")
         if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return error_class(code.value[0])(f"{self.address}: {text}")
+        if "failed to connect" not in text and "resolv" not in text.lower():
+            self._last_connected = time.monotonic()
         if self._is_private:
             return Unavailable("the private server has ended. Call ow.connect() again.")
         if self._has_answered:

@@ -68,6 +68,10 @@ class Device(ABC):
         """A C-contiguous array of this device's, on the host."""
         return np.asarray(array)
 
+    def synchronize(self) -> None:
+        """Wait until the work that was started is done."""
+        return
+
     def enter_thread(self) -> None:
         """Prepare the calling thread to use this device."""
         return

@@ -1,120 +1,131 @@
-"""Runs a graph: checks each node with its shape rule, and frees values after their last use."""
+"""Runs a graph on a device, and frees each value after its last use."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from opwire_kernels import ops as _registers_kernels  # noqa: F401
 from opwire_kernels.device import Array, Device
-from opwire_kernels.fusion.evaluate import contiguous, run_fusion
-from opwire_kernels.fusion.fuser import FusedStep, fuse
+from opwire_kernels.fusion.evaluate import contiguous
+from opwire_kernels.fusion.fuser import FusedStep
+from opwire_kernels.fusion.reduce import run_step
 from opwire_kernels.kernel import KERNELS, Call
-from opwire_ops.attributes import Attrs
-from opwire_ops.binding import bind_symbols, with_symbols
-from opwire_ops.builder import decompose
-from opwire_ops.errors import ResourceExhausted
-from opwire_ops.graph import Graph, Node
+from opwire_kernels.planner import KernelStep, Program, Segment
+from opwire_ops.binding import bind_symbols
+from opwire_ops.errors import Error, ResourceExhausted
 from opwire_ops.inference import Ledger
-from opwire_ops.op import Op, find_op
-from opwire_ops.spec import Spec, spec_of
+from opwire_ops.op import OPS
+from opwire_ops.spec import spec_of
 
 
-def run_graph(
+def run_program(
     device: Device,
-    graph: Graph,
+    program: Program,
     inputs: Sequence[Array],
-    between_nodes: Callable[[], None] = lambda: None,
+    between_steps: Callable[[], None] = lambda: None,
 ) -> list[Array]:
-    """The graph's outputs, C-contiguous. `between_nodes` may raise to abandon the run."""
-    binding = bind_symbols(graph, [*map(spec_of, inputs)])
-    values = dict(zip(graph.inputs, inputs))
-    last_reader: dict[str, Node | None] = dict.fromkeys(graph.outputs)
-    needed: list[Node] = []
-    for node in reversed(graph.nodes):
-        if any(name in last_reader for name in node.outputs):
-            needed.append(node)
-            last_reader.update({n: node for n in node.inputs if n and n not in last_reader})
-
+    """The graph's outputs, C-contiguous. `between_steps` may raise to abandon the run."""
+    segment = program.first_segment([*map(spec_of, inputs)])
+    values = dict(zip(program.graph.inputs, inputs))
     with np.errstate(all="ignore"):
-        for node in reversed(needed):
-            if node is not needed[-1]:
-                between_nodes()
-            values.update(_run_node(device, node, values, binding, last_reader))
-            for name in node.inputs:
-                if last_reader.get(name) is node:
-                    values.pop(name, None)
-        return [contiguous(device, values[name]) for name in graph.outputs]
+        _run_segment(device, program, segment, values, between_steps)
+        while segment.end < len(program.nodes):
+            between_steps()
+            segment = program.segment_after(segment, lambda name: spec_of(values[name]))
+            _run_segment(device, program, segment, values, between_steps)
+        return [contiguous(device, values[name]) for name in program.graph.outputs]
 
 
-def _run_node(
+def run_isolating(
     device: Device,
-    node: Node,
-    values: Mapping[str, Array],
-    binding: Mapping[str, int],
-    read_later: Mapping[str, object],
-) -> dict[str, Array]:
-    op = find_op(node.op)
-    with op.blamed(node.name):
-        arrays = op.bind_inputs([values.get(name) for name in node.inputs])
-        attrs = with_symbols(op.bind_attrs(node.attrs), binding)
-        specs = tuple(
-            None if array is None else declared.describe(array)
-            for declared, array in zip(op.signature.inputs, arrays)
-        )
+    program: Program,
+    inputs: Sequence[Array | Error],
+    between_steps: Callable[[], None] = lambda: None,
+) -> list[Array | Error]:
+    """As `run_program`, but an error becomes the value of all that depends on it."""
+    if not any(isinstance(each, Error) for each in inputs):
+        # Fused steps mix nodes, so a graph that fails is run again to see which are affected.
+        with suppress(Error, MemoryError):
+            return run_program(device, program, inputs, between_steps)
+    return run_unfused(device, program, inputs, between_steps)
+
+
+def run_unfused(
+    device: Device,
+    program: Program,
+    inputs: Sequence[Array | Error],
+    between_steps: Callable[[], None] = lambda: None,
+) -> list[Array | Error]:
+    """As `run_isolating`, one node at a time."""
+    graph = program.graph
+    binding = bind_symbols(graph, [None if isinstance(a, Error) else spec_of(a) for a in inputs])
+    values = dict(zip(graph.inputs, inputs))
+    with np.errstate(all="ignore"):
+        for at, node in enumerate(program.nodes):
+            between_steps()
+            read = (values[name] for name in graph.reads(node))
+            if not (failure := next((each for each in read if isinstance(each, Error)), None)):
+                try:
+                    segment = program.plan(at, at + 1, lambda n: spec_of(values[n]), binding)
+                    _run_segment(device, program, segment, values, between_steps)
+                except Error as error:
+                    failure = error.detached()
+            if failure:
+                values.update(dict.fromkeys(node.outputs, failure))
+        return [_laid_out(device, values[name]) for name in graph.outputs]
+
+
+def _laid_out(device: Device, value: Array | Error) -> Array | Error:
+    try:
+        return value if isinstance(value, Error) else contiguous(device, value)
+    except MemoryError as error:
+        return _out_of_memory(device, error)
+
+
+def _out_of_memory(device: Device, error: MemoryError) -> Error:
+    return ResourceExhausted(
+        f"the {device.kind} worker ran out of memory ({error}). Work in smaller pieces.",
+        "OUT_OF_MEMORY",
+    )
+
+
+def _run_segment(
+    device: Device,
+    program: Program,
+    segment: Segment,
+    values: dict[str, Array],
+    between_steps: Callable[[], None],
+) -> None:
+    last_reader, end = program.last_reader, segment.end
+    local = {
+        own: values.pop(name) if last_reader[name] < end else values[name]
+        for name, own in segment.imports.items()
+    }
+    for position, (work, source, frees) in enumerate(segment.steps):
+        if position:
+            between_steps()
         try:
-            if op.decompose or op.elementwise:
-                node.check_output_count(1)
-                results = [_run_plan(device, op, arrays, _plan(op, specs, _AttrsKey(attrs)))]
-            else:
-                outputs = op.infer(specs, attrs, Ledger())
-                node.check_output_count(len(outputs))
-                wanted = [name in read_later for name in node.outputs]
-                wanted += [False] * (len(outputs) - len(wanted))
-                results = list(KERNELS[op.name](Call(device, outputs, wanted), *arrays, **attrs))
-        except MemoryError as error:
-            raise ResourceExhausted(
-                f"the {device.kind} worker ran out of memory ({error}). Work in smaller pieces.",
-                "OUT_OF_MEMORY",
-            ) from None
-    return {name: result for name, result in zip(node.outputs, results) if name in read_later}
+            try:
+                if isinstance(work, FusedStep):
+                    local[work.output] = run_step(device, work, [local[n] for n in work.inputs])
+                else:
+                    local.update(_run_kernel(device, work, [local.get(n) for n in work.inputs]))
+            except MemoryError as error:
+                raise _out_of_memory(device, error) from None
+        except Error as error:
+            OPS[source.op].blame(error, source.name)
+            raise
+        for name in frees:
+            del local[name]
+    values.update((name, local[own]) for name, own in segment.exports.items())
 
 
-@dataclass(unsafe_hash=True)
-class _AttrsKey:
-    """Attributes as a cache key. Their text tells 0.0 from -0.0, and matches NaN with NaN."""
-
-    attrs: Attrs = field(compare=False)
-    text: str = ""
-
-    def __post_init__(self) -> None:
-        self.text = repr(self.attrs)
-
-
-@dataclass(frozen=True)
-class _Plan:
-    steps: Sequence[Node | FusedStep]
-    specs: Mapping[str, Spec]
-    output: str
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(op: Op, inputs: tuple[Spec | None, ...], key: _AttrsKey) -> _Plan:
-    """Check a call, decompose it and fuse its primitives."""
-    graph, specs = decompose(op, inputs, key.attrs)
-    return _Plan(fuse(graph, specs), specs, graph.outputs[0])
-
-
-def _run_plan(device: Device, op: Op, arrays: Sequence[Array | None], plan: _Plan) -> Array:
-    values = {each.name: array for each, array in zip(op.signature.inputs, arrays)}
-    for step in plan.steps:
-        operands = [values.get(name) for name in step.inputs]
-        call = Call(device, [plan.specs[name] for name in step.outputs], [True])
-        if isinstance(step, FusedStep):
-            result = call.empty()
-            run_fusion(device, result, step.fusion, operands, step.scalars)
-        else:
-            [result] = KERNELS[step.op](call, *operands, **step.attrs)
-        values[step.outputs[0]] = result
-    return values[plan.output]
+def _run_kernel(device: Device, step: KernelStep, arrays: Sequence[Array]) -> dict[str, Array]:
+    node, specs = step
+    declared = OPS[node.op].signature.inputs
+    if any(each.is_size and array is not None for each, array in zip(declared, arrays)):
+        shown = [None if a is None else each.describe(a) for each, a in zip(declared, arrays)]
+        specs = OPS[node.op].infer(shown, node.attrs, Ledger())
+    call = Call(device, specs, [*map(bool, node.outputs)])
+    results = KERNELS[node.op](call, *arrays, **node.attrs)
+    return {name: result for name, result in zip(node.outputs, results) if name}

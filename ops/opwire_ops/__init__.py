@@ -1,4 +1,4 @@
-"""What each op means: its signature, shape rule and decomposition. Computes nothing."""
+"""What each op means: signature, shape rule, decomposition and gradient. Computes nothing."""
 
 from opwire_ops import catalog
 

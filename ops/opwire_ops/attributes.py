@@ -23,6 +23,8 @@ _NON_FINITE = ("nan", "inf", "-inf")
 
 def plain_item(value: Any) -> Item:
     """A Python or NumPy scalar, a dtype or a dim, as an item that the wire can carry."""
+    if type(value) in (bool, float) or (type(value) is int and abs(value) < dtypes.INT64_MAX):
+        return value  # type: ignore[no-any-return]
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
         value = value.item()
     if isinstance(value, np.dtype | type):
@@ -57,10 +59,16 @@ def plain_value(value: Any) -> AttrValue:
     return plain_item(value)
 
 
+def symbols_in(attrs: Attrs) -> list[str]:
+    """The names that the size expressions among `attrs` use."""
+    items = (i for value in attrs.values() for i in (value if type(value) is tuple else (value,)))
+    return [name for item in items if type(item) is Expr for name in item.symbols]
+
+
 def _read_scalar(item: Item) -> Item:
     if isinstance(item, str) and item in _NON_FINITE:
         return float(item)
-    return item if isinstance(item, int | float) else None
+    return item if isinstance(item, int | float | Expr) else None
 
 
 # Each gives None for an item of another kind.
@@ -91,6 +99,11 @@ class Attr:
         return self.default is None and not self.required
 
     @property
+    def takes_one(self) -> bool:
+        """Whether it is a list for which a lone item will do, as in NumPy."""
+        return self.is_list and self.name in ("axis", "shape")
+
+    @property
     def type_name(self) -> str:
         return self.kind + "[]" * self.is_list + " | null" * self.nullable
 
@@ -100,6 +113,8 @@ class Attr:
             value = plain_value(given)
             if value is None and self.nullable:
                 return None
+            if self.takes_one and not isinstance(value, tuple):
+                value = () if value is None and self.name == "axis" else (value,)
             raw = value if isinstance(value, tuple) else (value,)
             items = tuple(map(_READERS[self.kind], raw))
         except InvalidArgument as error:

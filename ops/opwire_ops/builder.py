@@ -1,95 +1,138 @@
-"""Builds the graph of a decomposition, down to primitives."""
+"""Builds a graph from op calls, decomposing those that it is told to."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from opwire_ops.attributes import Attrs
-from opwire_ops.dtypes import Scalar
-from opwire_ops.graph import Graph, Node
+from opwire_ops.dtypes import HostArray
+from opwire_ops.forms import form_of
+from opwire_ops.graph import Graph, Node, Size
 from opwire_ops.inference import Ledger
-from opwire_ops.op import OPS, Op
+from opwire_ops.op import Op
 from opwire_ops.spec import Spec
+from opwire_ops.symbolic import Condition, Dim, Expr, Formula
+from opwire_ops.value import Builder, Value
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
-    """A tensor in a decomposition. Python scalars beside it take its dtype."""
+class Named(Value):
+    """A value of a graph."""
 
-    builder: Builder
-    name: str
-    spec: Spec
+    __slots__ = ("name",)
 
-    def astype(self, dtype: str) -> Value:
-        return self if dtype == self.spec.dtype else OPS["astype"](self, dtype=dtype)
-
-    def __add__(self, other: Value | Scalar) -> Value:
-        return OPS["add"](self, other)
-
-    def __sub__(self, other: Value | Scalar) -> Value:
-        return OPS["subtract"](self, other)
-
-    def __rsub__(self, other: Scalar) -> Value:
-        return OPS["subtract"](other, self)
-
-    def __mul__(self, other: Value | Scalar) -> Value:
-        return OPS["multiply"](self, other)
-
-    def __truediv__(self, other: Value | Scalar) -> Value:
-        return OPS["divide"](self, other)
-
-    def __neg__(self) -> Value:
-        return OPS["negative"](self)
+    def __init__(self, builder: Builder, spec: Spec, name: str) -> None:
+        super().__init__(builder, spec)
+        self.name = name
 
 
-class Builder:
-    """Records calls as primitive nodes, and knows the Spec of every value."""
+def name_of(value: Value | None) -> str:
+    assert isinstance(value, Named | None)
+    return value.name if value else ""
 
-    def __init__(self) -> None:
+
+class GraphBuilder(Builder):
+    """Records calls as nodes, and knows the Spec of every value.
+
+    Args:
+        expands: Which composite ops to replace by their decompositions.
+        merges: Give a repeated call no node of its own.
+
+    Attributes:
+        label: The name of the nodes that are being recorded.
+    """
+
+    def __init__(
+        self,
+        expands: Callable[[Op], bool] = lambda op: False,
+        *,
+        merges: bool = False,
+        ledger: Ledger | None = None,
+    ) -> None:
+        self.label = ""
+        self.inputs: dict[str, Spec] = {}
+        self.nodes: list[Node] = []
         self.specs: dict[str, Spec] = {}
-        self._inputs: dict[str, Spec] = {}
-        self._nodes: list[Node] = []
-        self._ledger = Ledger()
+        self.ledger = ledger or Ledger()
+        self._expands, self._merges = expands, merges
+        self._numbers = itertools.count()
+        self._reserved: set[str] = set()
+        self._sizes: dict[str, Size] = {}
+        self._seen: dict[object, Sequence[Value]] = {}
 
-    def input(self, name: str, spec: Spec) -> Value:
-        self._inputs[name] = self.specs[name] = spec
-        return Value(self, name, spec)
+    def input(self, name: str, spec: Spec) -> Named:
+        self.inputs[name] = self.specs[name] = spec
+        return Named(self, spec, name)
 
-    def call(self, op: Op, inputs: Sequence[Value | Scalar | None], attrs: Attrs) -> Value:
-        """Record an op with one output."""
-        values = self._with_constants(op, op.bind_inputs(inputs))
-        bound = op.bind_attrs(attrs)
-        [spec] = op.infer([v.spec if v else None for v in values], bound, self._ledger)
-        if op.decompose:
-            return op.decompose(*values, **bound)
-        name = f"%{len(self._nodes)}"
-        self._nodes.append(Node(op.name, [v.name if v else "" for v in values], bound, [name]))
+    def reserve(self, names: Iterable[str]) -> None:
+        """Give no value one of these names."""
+        self._reserved.update(names)
+
+    def proves(self, condition: Condition) -> bool:
+        if isinstance(condition, Formula):
+            return self.ledger.facts.decide(condition) is True
+        return condition
+
+    def resolve(self, dim: Dim) -> Dim:
+        return self.ledger.facts.resolve(dim)
+
+    def record(self, op: Op, inputs: Sequence[Value | None], attrs: Attrs) -> Sequence[Value]:
+        form = form_of(op, tuple(v.spec if v else None for v in inputs), attrs, lambda: self.ledger)
+        names = [*map(name_of, inputs)]
+        if op.name == "astype" and inputs[0] and inputs[0].dtype == attrs["dtype"]:
+            return [Named(self, inputs[0].spec, names[0])]
+        if not self._merges:
+            return self._add(op, inputs, names, attrs, form.outputs)
+        key = (op, repr(attrs), *names)
+        if key not in self._seen:
+            self._seen[key] = self._add(op, inputs, names, attrs, form.outputs)
+        return self._seen[key]
+
+    def _add(
+        self,
+        op: Op,
+        inputs: Sequence[Value | None],
+        names: Sequence[str],
+        attrs: Attrs,
+        specs: Sequence[Spec],
+    ) -> Sequence[Value]:
+        if op.is_composite and self._expands(op):
+            # The op's own rule knows more than its parts do, such as that two sizes are equal.
+            return [Named(self, s, name_of(v)) for s, v in zip(specs, op.expand(inputs, attrs))]
+        outputs = [self._output(spec) for spec in specs]
+        self.nodes.append(Node(op.name, names, attrs, [each.name for each in outputs], self.label))
+        return outputs
+
+    def _output(self, spec: Spec) -> Named:
+        names = (f"%{number}" for number in self._numbers)
+        name = next(name for name in names if name not in self.specs and name not in self._reserved)
         self.specs[name] = spec
-        return Value(self, name, spec)
+        for axis, dim in enumerate(() if spec.is_concrete else spec.shape):
+            found = self.ledger.symbols.get(str(dim)) if isinstance(dim, Expr) else None
+            if found and found.data_dependent:
+                self._sizes.setdefault(found.name, Size(name, axis))
+        return Named(self, spec, name)
 
-    def _with_constants(
-        self, op: Op, inputs: Sequence[Value | Scalar | None]
-    ) -> list[Value | None]:
-        def constant(number: Scalar) -> Value:
-            dtype = next(
-                value.spec.dtype
-                for each, value in zip(op.signature.inputs, inputs)
-                if isinstance(value, Value) and not each.own_dtype
-            )
-            return self.call(OPS["full"], [], {"shape": (), "fill_value": number, "dtype": dtype})
-
-        return [constant(each) if isinstance(each, int | float) else each for each in inputs]
-
-    def finish(self, output: Value) -> Graph:
-        return Graph(self._inputs, self._nodes, [output.name])
+    def finish(
+        self, outputs: Sequence[Value], constants: Mapping[str, HostArray] | None = None
+    ) -> Graph:
+        """The graph of `outputs`, with no unused node. `constants` names some of the inputs."""
+        constants = constants or {}
+        inputs = {name: spec for name, spec in self.inputs.items() if name not in constants}
+        graph = Graph(inputs, self.nodes, [*map(name_of, outputs)], self._sizes, constants)
+        return graph.pruned()
 
 
-def decompose(op: Op, inputs: Sequence[Spec | None], attrs: Attrs) -> tuple[Graph, dict[str, Spec]]:
-    """One call as a graph of primitives, with the Spec of each of its values."""
-    builder = Builder()
-    values = [
-        builder.input(each.name, spec) if spec else None
-        for each, spec in zip(op.signature.inputs, inputs)
-    ]
-    return builder.finish(builder.call(op, values, attrs)), builder.specs
+def renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
+    """`graph` with new names for some values that its nodes give."""
+
+    def listed(old: Sequence[str]) -> list[str]:
+        return [names.get(name, name) for name in old]
+
+    return replace(
+        graph,
+        nodes=[replace(n, inputs=listed(n.inputs), outputs=listed(n.outputs)) for n in graph.nodes],
+        outputs=listed(graph.outputs),
+        sizes={s: Size(names.get(at.value, at.value), at.axis) for s, at in graph.sizes.items()},
+    )

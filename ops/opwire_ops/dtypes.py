@@ -24,6 +24,7 @@ NUMBER = FLOAT + INTEGER
 ANY = NUMBER + BOOL
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+_LIMITS = {name: (np.iinfo(name).min, np.iinfo(name).max) for name in INTEGER}
 
 
 class _NumpyDtypes(dict[str, np.dtype[Any]]):
@@ -61,10 +62,8 @@ def compute_type(dtype: str) -> str:
 
 def fits(value: Scalar, dtype: str) -> bool:
     """Whether `value`, truncated toward zero, can be stored. Floats overflow to infinity."""
-    if dtype not in INTEGER:
-        return True
-    limits = np.iinfo(dtype)
-    return limits.min - 1 < value < limits.max + 1
+    limits = _LIMITS.get(dtype)
+    return limits is None or limits[0] - 1 < value < limits[1] + 1
 
 
 def store(values: Sequence[Scalar], dtype: str) -> HostArray:

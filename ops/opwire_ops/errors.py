@@ -20,6 +20,10 @@ class Error(Exception):
         self.reason = reason or self.default_reason
         self.node = node
 
+    def detached(self) -> "Error":
+        """A copy with no traceback, which can be kept without keeping any frame's tensors."""
+        return type(self)(str(self), self.reason, self.node)
+
 
 class InvalidArgument(Error, ValueError):
     """The request is wrong, and would fail again."""
@@ -31,6 +35,23 @@ class ShapeError(InvalidArgument):
     """The shapes of the inputs do not fit the op or each other."""
 
     default_reason = "BAD_SHAPE"
+
+
+class BadIndex(InvalidArgument, IndexError):
+    """An index in square brackets does not fit the array."""
+
+    default_reason = "BAD_INDEX"
+
+
+class NoGradient(InvalidArgument):
+    """A gradient would have to flow through an op that has none."""
+
+    default_reason = "NO_GRADIENT"
+
+    @classmethod
+    def of(cls, op: str, what: str = "gradient") -> "NoGradient":
+        advice = "To treat its result as a constant, wrap it in ow.stop_gradient."
+        return cls(f"{op} has no {what}. {advice}", node=op)
 
 
 class CannotInfer(Error):

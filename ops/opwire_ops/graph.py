@@ -1,13 +1,18 @@
 """Graphs: flat lists of op calls, linked by the names of their values."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from __future__ import annotations
 
-from opwire_ops.attributes import Attrs
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opwire_ops.attributes import Attrs, symbols_in
+from opwire_ops.dtypes import INDEX, HostArray
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.inference import Ledger
-from opwire_ops.op import find_op
-from opwire_ops.spec import Spec
+from opwire_ops.op import OPS, find_op
+from opwire_ops.signature import format_default
+from opwire_ops.spec import MAX_RANK, Spec, spec_of
 
 
 @dataclass(frozen=True)
@@ -33,30 +38,99 @@ class Node:
                 "BAD_GRAPH",
             )
 
+    def __str__(self) -> str:
+        declared = OPS[self.op].signature.attrs if self.op in OPS else ()
+        defaults = {attr.name: attr.default for attr in declared if not attr.required}
+        arguments = [*(name or "_" for name in self.inputs)]
+        while arguments and not self.inputs[len(arguments) - 1]:
+            arguments.pop()
+        arguments += [
+            f"{name}={format_default(value)}"
+            for name, value in self.attrs.items()
+            if name not in defaults or value != defaults[name]
+        ]
+        outputs = ", ".join(name or "_" for name in self.outputs)
+        return f"{outputs} = {self.op}({', '.join(arguments)})"
+
+
+class Size(NamedTuple):
+    """One dim of one of a graph's values."""
+
+    value: str
+    axis: int
+
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in the order in which they can run. Each value is named once, before its uses."""
+    """Nodes in the order in which they can run. Each value is named once, before its uses.
+
+    Attributes:
+        sizes: Symbols that attributes use, and that stand for a dim which depends on data.
+        constants: Values that the graph carries with it, such as weights.
+    """
 
     inputs: Mapping[str, Spec]
     nodes: Sequence[Node]
     outputs: Sequence[str]
+    sizes: Mapping[str, Size] = field(default_factory=dict)
+    constants: Mapping[str, HostArray] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
-        defined = {"", *self.inputs}
+        defined = {"", *self.inputs, *self.constants}
         for node in self.nodes:
-            for name in node.inputs:
+            for name in self.reads(node):
                 if name not in defined:
                     raise _malformed(f"{quote(node.op)} reads {quote(name)} before it is defined")
             for name in filter(None, node.outputs):
                 if name in defined:
                     raise _malformed(f"{quote(name)} is defined twice")
                 defined.add(name)
-        if "" in self.inputs:
-            raise _malformed("an input has no name")
+        if "" in self.inputs or not all(at.value for at in self.sizes.values()):
+            raise _malformed("an input, or the value of a size, has no name")
         for name in self.outputs:
             if not name or name not in defined:
                 raise _malformed(f"output {quote(name)} is not defined")
+
+    def reads(self, node: Node) -> list[str]:
+        """The values whose contents or shapes `node` needs."""
+        symbols = symbols_in(node.attrs) if self.sizes else ()
+        return [
+            *filter(None, node.inputs),
+            *(self.sizes[s].value for s in symbols if s in self.sizes),
+        ]
+
+    def pruned(self) -> Graph:
+        """Without the nodes, sizes and constants that no output depends on."""
+        needed, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                kept.append(node)
+                needed.update(self.reads(node))
+        used = {s for node in kept for s in symbols_in(node.attrs)} if self.sizes else set()
+        sizes = {symbol: at for symbol, at in self.sizes.items() if symbol in used}
+        constants = {name: array for name, array in self.constants.items() if name in needed}
+        return Graph(self.inputs, kept[::-1], self.outputs, sizes, constants)
+
+    def lifted(self) -> Graph:
+        """With its constants as further inputs, which is how a graph travels."""
+        if not self.constants:
+            return self
+        extra = {name: constant_spec(array) for name, array in self.constants.items()}
+        return Graph({**self.inputs, **extra}, self.nodes, self.outputs, self.sizes)
+
+    def __str__(self) -> str:
+        lines = [f"input {name}: {spec}" for name, spec in self.inputs.items()]
+        lines += [f"constant {name}: {spec_of(array)}" for name, array in self.constants.items()]
+        lines += [f"size {name} = {at.value}.shape[{at.axis}]" for name, at in self.sizes.items()]
+        return "\n".join([*lines, *map(str, self.nodes), f"return {', '.join(self.outputs)}"])
+
+
+def constant_spec(array: HostArray) -> Spec:
+    """The Spec of `array`, with its contents if they could be sizes."""
+    spec = spec_of(array)
+    if spec.dtype in INDEX and array.size <= MAX_RANK:
+        return Spec.of(array.shape, spec.dtype, tuple(array.ravel().tolist()))
+    return spec
 
 
 def _malformed(problem: str) -> InvalidArgument:
@@ -76,7 +150,8 @@ def graph_of_call(
         for position in outputs:
             if not 0 <= position < count:
                 raise InvalidArgument(f"outputs must lie in [0, {count}), but one is {position}.")
-    sources = [each.name if spec else "" for each, spec in zip(op.signature.inputs, specs)]
+    declared = op.signature.inputs_for(len(specs))
+    sources = [each.name if spec else "" for each, spec in zip(declared, specs)]
     results = op.signature.output_names(count)
     return Graph(
         {source: spec for source, spec in zip(sources, specs) if spec},

@@ -10,19 +10,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attr, Attrs, AttrValue
-from opwire_ops.dtypes import Scalar
 from opwire_ops.errors import CannotInfer, Error, InvalidArgument, quote, suggestion
 from opwire_ops.inference import Ledger
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output, Signature
 from opwire_ops.spec import Spec, check_shape
+from opwire_ops.symbolic import Expr
 
 if TYPE_CHECKING:
-    from opwire_ops.builder import Value
+    from opwire_ops.value import Operand, Value
 
 T = TypeVar("T")
 Rule = TypeVar("Rule", bound=Callable[..., Spec | Sequence[Spec]])
-Decomposition = TypeVar("Decomposition", bound=Callable[..., "Value"])
+Decomposition = TypeVar("Decomposition", bound=Callable[..., "Value | Sequence[Value]"])
+Gradient = TypeVar("Gradient", bound=Callable[..., "Sequence[Value | None]"])
 
 OPS: dict[str, Op] = {}
 
@@ -62,7 +63,9 @@ class Op:
         self.signature = Signature(
             name, inspect.cleandoc(doc), tuple(inputs), tuple(attrs), tuple(outputs), variadic
         )
-        self.decompose: Callable[..., Value] | None = None
+        self.reads_sizes = any(each.is_size for each in inputs)
+        self.differentiate: Callable[..., Sequence[Value | None]] | None = None
+        self._parts: Callable[..., Value | Sequence[Value]] | None = None
         self._rule: Callable[..., Spec | Sequence[Spec]] | None = None
         self._attrs = {attr.name: attr for attr in attrs}
         OPS[name] = self
@@ -76,31 +79,60 @@ class Op:
 
     def decomposition(self, parts: Decomposition) -> Decomposition:
         """Attach ``parts(*values, **attrs)``, which computes the op from other ops."""
-        if self.decompose:
+        if self._parts:
             raise ValueError(f"op {self.name} has two decompositions")
-        self.decompose = parts
+        self._parts = parts
         return parts
 
-    def __call__(self, *inputs: Value | Scalar, **attrs: Any) -> Value:
-        """Use this op in a decomposition."""
-        builder = next(each.builder for each in inputs if not isinstance(each, int | float))
-        return builder.call(self, inputs, attrs)
+    def gradient(self, rule: Gradient) -> Gradient:
+        """Attach ``rule(g, out, *values, **attrs)``, which gives a gradient for each input.
+
+        A gradient is None for zero, and may still have the shape that its input was broadcast
+        to. With several outputs `g` and `out` are lists, and None in `g` is zero. A composite
+        without a rule is differentiated through its decomposition.
+        """
+        if self.differentiate:
+            raise ValueError(f"op {self.name} has two gradients")
+        self.differentiate = rule
+        return rule
+
+    @property
+    def is_composite(self) -> bool:
+        return self._parts is not None
+
+    def expand(self, inputs: Sequence[Value | None], attrs: Attrs) -> Sequence[Value]:
+        """The outputs of a checked call, computed by the decomposition."""
+        assert self._parts
+        outputs = self._parts(*inputs, **attrs)
+        return outputs if isinstance(outputs, Sequence) else [outputs]
+
+    def outputs(self, *inputs: Operand | None, **attrs: Any) -> Sequence[Value]:
+        """Use this op in a decomposition or a gradient."""
+        values = (each for each in inputs if not isinstance(each, int | float | Expr | None))
+        return next(values).builder.call(self, inputs, attrs)
+
+    def __call__(self, *inputs: Operand | None, **attrs: Any) -> Value:
+        """The first of `outputs`."""
+        return self.outputs(*inputs, **attrs)[0]
+
+    def blame(self, error: Error, node: str = "") -> None:
+        """Put this op's name, and the node's, on an error that has no culprit yet."""
+        if error.node is None:
+            error.node = node or self.name
+            where = self.name if error.node == self.name else f"{self.name} ({node})"
+            error.args = (f"{where}: {error}",)
 
     @contextmanager
     def blamed(self, node: str = "") -> Iterator[None]:
-        """Put this op's name, and the node's, on errors that have no culprit yet."""
         try:
             yield
         except Error as error:
-            if error.node is None:
-                error.node = node or self.name
-                where = self.name if error.node == self.name else f"{self.name} ({node})"
-                error.args = (f"{where}: {error}",)
+            self.blame(error, node)
             raise
 
     def bind_inputs(self, given: Sequence[T | None]) -> list[T | None]:
         """One entry per declared input, with None for those left out."""
-        declared = self.signature.inputs
+        declared = self.signature.inputs_for(len(given))
         if len(given) > len(declared):
             raise InvalidArgument(f"got {len(given)} inputs, but the op is {self.signature}.")
         inputs = [*given, *[None] * (len(declared) - len(given))]
@@ -132,8 +164,9 @@ class Op:
     ) -> list[Spec]:
         """Check bound inputs and attributes, and describe the outputs."""
         assert self._rule, f"op {self.name} has no shape rule"
-        named = {each.name: spec for each, spec in zip(self.signature.inputs, inputs) if spec}
-        self._check_dtypes(named)
+        declared = self.signature.inputs_for(len(inputs))
+        named = {each.name: spec for each, spec in zip(declared, inputs) if spec}
+        self._check_dtypes(declared, named)
         for name, spec in named.items():
             if spec.dims is None:
                 raise CannotInfer(f"the rank of {name} is unknown. Give it dims.")
@@ -143,9 +176,9 @@ class Op:
             check_shape(spec.shape)
         return outputs
 
-    def _check_dtypes(self, named: Mapping[str, Spec]) -> None:
+    def _check_dtypes(self, declared: Sequence[Input], named: Mapping[str, Spec]) -> None:
         shared = {}
-        for each in self.signature.inputs:
+        for each in declared:
             if (spec := named.get(each.name)) is None:
                 continue
             if spec.dtype not in each.dtypes:
@@ -162,6 +195,11 @@ class Op:
         if len(kinds) > 1 and self.mixing is not Mixing.ANY:
             listed = ", ".join(f"{name} is {dtype}" for name, dtype in shared.items())
             raise InvalidArgument(f"dtypes differ: {listed}. Cast them to one dtype.", "BAD_DTYPE")
+
+
+def no_gradients(*_: object, **__: object) -> list[None]:
+    """The gradient rule of an op whose result counts as a constant. No tape watches that result."""
+    return []
 
 
 def all_signatures() -> list[Signature]:

@@ -7,7 +7,7 @@ from opwire_ops.dtypes import Scalar
 from opwire_ops.errors import CannotInfer, InvalidArgument, ShapeError, quote
 from opwire_ops.inference import Ledger
 from opwire_ops.spec import Spec, format_dims
-from opwire_ops.symbolic import Condition, Dim, any_of, at_least, compatible, equal
+from opwire_ops.symbolic import Condition, Dim, Expr, any_of, at_least, compatible, equal
 
 
 class ShapeContext:
@@ -35,9 +35,10 @@ class ShapeContext:
             shown = list(value) if isinstance(value, tuple) else value
             raise InvalidArgument(f"{requirement}, not {quote(shown)}.", "BAD_ATTRIBUTE")
 
-    def require_fit(self, values: Iterable[Scalar], dtype: str, name: str) -> None:
+    def require_fit(self, values: Iterable[Scalar | Expr], dtype: str, name: str) -> None:
         for value in values:
-            self.require_attr(dtypes.fits(value, dtype), f"{name} must fit {dtype}", value)
+            fits = isinstance(value, Expr) or dtypes.fits(value, dtype)
+            self.require_attr(fits, f"{name} must fit {dtype}", value)
 
     def equal(self, a: Dim, b: Dim, requirement: str, remedy: str = "") -> Dim:
         """Demand that two sizes are equal, and give the more definite one."""
@@ -101,6 +102,19 @@ class ShapeContext:
         if isinstance(upper, int):
             upper = min(upper, dtypes.INT64_MAX)
         return self._ledger.fresh(lower, upper, origin, self._node)
+
+    def sizes(self, dims: Sequence[Dim], name: str = "shape") -> tuple[Dim, ...]:
+        """Demand that an attribute's entries can be dims."""
+        for dim in dims:
+            self.require(at_least(dim, 0), f"the size {dim} in {name} must not be negative")
+        return tuple(dims)
+
+    def decide(self, condition: Condition, question: str) -> bool:
+        """Whether `condition` holds, where the rank of an output depends on it."""
+        verdict = condition if isinstance(condition, bool) else self._ledger.facts.decide(condition)
+        if verdict is None:
+            raise CannotInfer(f"the rank of the result depends on whether {question}.")
+        return verdict
 
     def size_from(self, tensor: Spec, name: str) -> Dim:
         """The size that a size tensor holds."""

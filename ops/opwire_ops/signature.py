@@ -1,12 +1,12 @@
 """An op's interface as plain data: what `ListOps` returns and the reference is written from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opwire_ops.attributes import Attr, AttrValue
 from opwire_ops.dtypes import ANY, FLOAT, INDEX, NUMBER, name_of
-from opwire_ops.spec import Spec
+from opwire_ops.spec import MAX_RANK, Spec
 
 _GROUPS = {
     "any": ANY,
@@ -22,7 +22,8 @@ class Input:
 
     Attributes:
         own_dtype: Its dtype is unrelated to the other inputs', as with a mask or an index.
-        is_size: It holds a size, so the shape rule is shown its value.
+        is_size: It holds sizes, so the shape rule is shown its values.
+        variadic: It is the op's only input, and stands for one or more.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Input:
     optional: bool = False
     own_dtype: bool = False
     is_size: bool = False
+    variadic: bool = False
 
     @property
     def type_name(self) -> str:
@@ -41,8 +43,8 @@ class Input:
     def describe(self, array: Any) -> Spec:
         """What the shape rule is shown of an array given for this input."""
         dtype = name_of(array.dtype)
-        holds_size = self.is_size and array.size == 1 and dtype in INDEX
-        return Spec.of(array.shape, dtype, (array.item(),) if holds_size else None)
+        holds_sizes = self.is_size and array.size <= MAX_RANK and dtype in INDEX
+        return Spec.of(array.shape, dtype, tuple(array.ravel().tolist()) if holds_sizes else None)
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,28 @@ class Signature:
     def summary(self) -> str:
         return self.doc.partition("\n")[0]
 
+    @property
+    def has_one_output(self) -> bool:
+        return len(self.outputs) == 1 and not self.variadic
+
+    @property
+    def takes_many(self) -> bool:
+        return bool(self.inputs) and self.inputs[0].variadic
+
+    def inputs_for(self, count: int) -> Sequence[Input]:
+        """The declaration of each input, in a call that gives `count` of them."""
+        if not self.takes_many:
+            return self.inputs
+        [each] = self.inputs
+        return [replace(each, name=f"{each.name}_{n}") for n in range(max(count, 1))]
+
     def output_names(self, count: int) -> list[str]:
         if self.variadic:
             return [f"{self.outputs[0].name}_{position}" for position in range(count)]
         return [output.name for output in self.outputs]
 
     def __str__(self) -> str:
-        inputs = ", ".join(each.name + "?" * each.optional for each in self.inputs)
+        inputs = ", ".join(i.name + "?" * i.optional + "..." * i.variadic for i in self.inputs)
         attrs = ", ".join(
             each.name if each.required else f"{each.name}={format_default(each.default)}"
             for each in self.attrs

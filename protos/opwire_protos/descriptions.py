@@ -22,6 +22,10 @@ class WorkerStatus:
     active_requests: int
     finished_requests: int
     restarts: int
+    sessions: int = 0
+    arrays: int = 0
+    resident_bytes: int = 0
+    cached_plans: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,9 @@ def encode_signature(signature: Signature) -> OpSignature:
 
 def decode_signature(message: OpSignature) -> Signature:
     inputs = tuple(
-        Input(i.name, decode_dtypes(i.dtypes), i.doc, i.optional, i.own_dtype, i.is_size)
+        Input(
+            i.name, decode_dtypes(i.dtypes), i.doc, i.optional, i.own_dtype, i.is_size, i.variadic
+        )
         for i in message.inputs
     )
     attrs = tuple(

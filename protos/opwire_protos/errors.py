@@ -37,11 +37,21 @@ def _shortened(text: str, limit: int) -> str:
     return raw.decode(errors="ignore")
 
 
-def encode_error(error: errors.Error) -> status_pb2.Status:
+def shortened_message(error: errors.Error) -> str:
+    return _shortened(str(error), _MAX_MESSAGE_BYTES)
+
+
+def code_of(error: errors.Error) -> int:
     codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
-    status = status_pb2.Status(
-        code=next(codes, code_pb2.INTERNAL), message=_shortened(str(error), _MAX_MESSAGE_BYTES)
-    )
+    return int(next(codes, code_pb2.INTERNAL))
+
+
+def make_error(code: int, message: str, reason: str, node: str | None) -> errors.Error:
+    return (_BY_REASON.get(reason) or error_class(code))(message, reason, node)
+
+
+def encode_error(error: errors.Error) -> status_pb2.Status:
+    status = status_pb2.Status(code=code_of(error), message=shortened_message(error))
     info = error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN)
     if error.node:
         info.metadata["node"] = _shortened(error.node, _MAX_NODE_BYTES)
@@ -58,8 +68,7 @@ def decode_error(details: bytes) -> errors.Error | None:
             return None
     except DecodeError:
         return None
-    kind = _BY_REASON.get(info.reason) or error_class(status.code)
-    return kind(status.message, info.reason, info.metadata.get("node"))
+    return make_error(status.code, status.message, info.reason, info.metadata.get("node"))
 
 
 def error_class(code: int) -> type[errors.Error]:

@@ -5,7 +5,7 @@ from typing import cast
 
 from opwire_ops.attributes import Attrs, AttrValue, Item
 from opwire_ops.errors import InvalidArgument
-from opwire_ops.graph import Graph, Node
+from opwire_ops.graph import Graph, Node, Size
 from opwire_protos.specs import (
     decode_size_expression,
     decode_spec,
@@ -28,7 +28,7 @@ def encode_attribute(value: AttrValue) -> Attribute:
             return Attribute(double_value=value)
         case str():
             return Attribute(string_value=value)
-        case tuple():
+        case tuple() | list():
             return Attribute(list_value=graph_pb2.AttributeList(items=map(encode_attribute, value)))
         case _:
             return Attribute(dim_value=encode_expression(value))
@@ -60,6 +60,8 @@ def decode_attrs(messages: Mapping[str, Attribute]) -> dict[str, AttrValue]:
 
 
 def encode_graph(graph: Graph) -> graph_pb2.Graph:
+    """Its constants become further inputs, whose tensors the caller must send."""
+    graph = graph.lifted()
     nodes = [
         graph_pb2.Node(
             op=node.op,
@@ -71,7 +73,8 @@ def encode_graph(graph: Graph) -> graph_pb2.Graph:
         for node in graph.nodes
     ]
     inputs = [encode_named_spec(name, spec) for name, spec in graph.inputs.items()]
-    return graph_pb2.Graph(inputs=inputs, nodes=nodes, outputs=graph.outputs)
+    sizes = [graph_pb2.NamedSize(name=name, **at._asdict()) for name, at in graph.sizes.items()]
+    return graph_pb2.Graph(inputs=inputs, nodes=nodes, outputs=graph.outputs, sizes=sizes)
 
 
 def decode_graph(message: graph_pb2.Graph) -> Graph:
@@ -82,4 +85,5 @@ def decode_graph(message: graph_pb2.Graph) -> Graph:
         Node(n.op, list(n.inputs), decode_attrs(n.attributes), list(n.outputs), n.name)
         for n in message.nodes
     ]
-    return Graph(inputs, nodes, list(message.outputs))
+    sizes = {each.name: Size(each.value, each.axis) for each in message.sizes}
+    return Graph(inputs, nodes, list(message.outputs), sizes)

@@ -6,7 +6,7 @@ from typing import TypeVar
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.inference import Constraint, Inference, Symbol
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import Dim, Formula, parse_condition, parse_dim, postfix
+from opwire_ops.symbolic import Condition, Dim, Formula, parse_condition, parse_dim, postfix
 from opwire_protos.tensors import decode_dtype, encode_dtype
 from opwire_protos.v1 import graph_pb2, shape_service_pb2, spec_pb2
 
@@ -62,6 +62,10 @@ def _decode_expression(
 
 def decode_size_expression(message: spec_pb2.Expression) -> Dim:
     return _decode_expression(message, postfix.build_dim, parse_dim)
+
+
+def decode_condition(message: spec_pb2.Expression) -> Condition:
+    return _decode_expression(message, postfix.build_condition, parse_condition)
 
 
 def encode_dim(dim: Dim) -> spec_pb2.Dim:
@@ -131,7 +135,7 @@ def encode_inference(inference: Inference) -> shape_service_pb2.InferShapesRespo
 def decode_inference(response: shape_service_pb2.InferShapesResponse) -> Inference:
     constraints = []
     for each in response.constraints:
-        condition = _decode_expression(each.condition, postfix.build_condition, parse_condition)
+        condition = decode_condition(each.condition)
         if condition is False:
             raise InvalidArgument(f"{each.node}: {each.reason}, which cannot hold.", "BAD_SHAPE")
         if isinstance(condition, Formula):

@@ -68,7 +68,7 @@ def _stop_event(private: bool) -> asyncio.Event:
 async def serve(options: Options, address: Address) -> None:
     stop = _stop_event(options.private)
     listening.check_free(address)
-    workers = Workers(options.devices, options.shapes, options.threads)
+    workers = Workers(options)
     try:
         await workers.start()
         server = grpc.aio.server(options=_GRPC_OPTIONS)

@@ -1,10 +1,12 @@
 """The protocol between the front and a worker, over a Unix socket pair.
 
-A connection carries one request at a time, and closing it cancels that request. The front sends
-a request frame. If the request has chunked tensors, the worker checks it and answers SEND, and
-the front relays that many raw bytes. The worker then answers RESULT, with its own raw bytes
-after it, or ERROR. Tensors thus stream straight into their final arrays, and the front never
-holds more than one chunk of one.
+A connection carries one request at a time. Closing it cancels that request, unless it belongs to
+a session, whose client may send it again.
+
+The front sends a request frame. If the request has chunked tensors, the worker checks it and
+answers SEND, and the front relays that many raw bytes. The worker then answers RESULT, with its
+own raw bytes after it, or ERROR. Tensors thus stream straight into their final arrays, and the
+front never holds more than one chunk of one.
 """
 
 import asyncio
@@ -22,7 +24,10 @@ _READ_AHEAD = 1 << 16
 class Kind(enum.IntEnum):
     EXECUTE = enum.auto()  # An ExecuteRequest
     RUN = enum.auto()  # A RunRequest that is not a chunk
+    RENEW = enum.auto()  # A RenewSessionRequest
     INFER = enum.auto()  # An InferShapesRequest
+    INFER_GRAPH = enum.auto()  # An InferGraphRequest
+    DECOMPOSE = enum.auto()  # A DecomposeRequest
     SEND = enum.auto()  # No message
     RESULT = enum.auto()  # The response that goes with the request
     ERROR = enum.auto()  # A google.rpc.Status

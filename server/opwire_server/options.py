@@ -29,6 +29,7 @@ class Options:
     shapes: bool
     threads: int | None
     private: bool
+    lease: float  # Seconds. 0 is for good.
 
 
 def _names(text: str) -> list[str]:
@@ -66,6 +67,13 @@ def _parser() -> argparse.ArgumentParser:
         "--threads", type=int, metavar="N", help="threads for CPU kernels (default: every core)"
     )
     parser.add_argument(
+        "--session-timeout",
+        type=float,
+        default=300,
+        metavar="SECONDS",
+        help="how long a client's arrays outlive its connection (default: %(default)s)",
+    )
+    parser.add_argument(
         "--insecure",
         action="store_true",
         help="allow an address that other machines can reach, though anyone there can then use "
@@ -85,6 +93,8 @@ def parse_options(arguments: Sequence[str] | None = None) -> Options:
         parser.error("--devices has no use without the op service")
     if flags.threads is not None and not 1 <= flags.threads <= 4096:
         parser.error("--threads must be from 1 to 4096")
+    if not 0.1 <= flags.session_timeout <= 1e8:
+        parser.error("--session-timeout must be from 0.1 to 100000000 seconds")
     address = parse_address(flags.listen)
     if not (address.is_local or flags.insecure):
         raise InvalidArgument(
@@ -92,4 +102,5 @@ def parse_options(arguments: Sequence[str] | None = None) -> Options:
             "Listen on loopback and use an SSH tunnel, or add --insecure on a network you trust."
         )
     devices = flags.devices if "op" in flags.services else []
-    return Options(address, devices, "shape" in flags.services, flags.threads, flags.private)
+    lease = 0 if flags.private else flags.session_timeout  # A private server ends with its client.
+    return Options(address, devices, "shape" in flags.services, flags.threads, flags.private, lease)

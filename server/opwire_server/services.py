@@ -1,6 +1,7 @@
 """The RPC handlers. They pass bytes to workers and back, since any computing here stalls all."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
@@ -15,6 +16,7 @@ from opwire_protos.descriptions import ServerStatus, encode_signature, encode_st
 from opwire_protos.errors import DETAILS_KEY, decode_error, encode_error, parse
 from opwire_protos.v1 import op_service_pb2
 from opwire_protos.v1.op_service_pb2 import ExecuteRequest, RunRequest
+from opwire_protos.v1.session_pb2 import RenewSessionRequest, SessionRef
 from opwire_server.link import Frame, FrontEnd, Kind
 from opwire_server.worker_process import WorkerProcess
 from opwire_server.workers import Workers
@@ -25,6 +27,11 @@ Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 OP_SERVICE = "opwire.v1.OpService"
 SHAPE_SERVICE = "opwire.v1.ShapeService"
 
+_SHAPE_REQUESTS = {
+    "InferShapes": Kind.INFER,
+    "InferGraph": Kind.INFER_GRAPH,
+    "Decompose": Kind.DECOMPOSE,
+}
 _STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
@@ -49,7 +56,7 @@ def _checked(reply: Frame) -> Frame:
 
 
 async def _ask(worker: WorkerProcess, request: Frame) -> bytes:
-    async with worker.connection() as link:
+    async with worker.connection(is_work=request.kind is not Kind.RENEW) as link:
         await link.send(request.encode())
         reply = await link.receive()
     return _checked(reply).message
@@ -106,10 +113,14 @@ class Services:
         ops = {
             "Execute": unary(self._execute),
             "Run": grpc.stream_stream_rpc_method_handler(_reporting(self._run)),
+            "RenewSession": unary(self._renew_session),
             "ListOps": unary(self._list_ops),
             "GetStatus": unary(self._get_status),
         }
-        shapes = {"InferShapes": unary(self._infer_shapes)}
+        shapes = {
+            name: unary(functools.partial(self._ask_shapes, kind))
+            for name, kind in _SHAPE_REQUESTS.items()
+        }
         server.add_generic_rpc_handlers(
             [
                 grpc.method_handlers_generic_handler(OP_SERVICE, ops),
@@ -127,18 +138,31 @@ class Services:
         worker = self._workers.for_device(parse(ExecuteRequest, message).device)
         return await _ask(worker, Frame(Kind.EXECUTE, message))
 
-    async def _infer_shapes(self, message: bytes, _: Context) -> bytes:
-        return await _ask(self._workers.for_shapes(), Frame(Kind.INFER, message))
+    async def _renew_session(self, message: bytes, _: Context) -> bytes:
+        worker = self._home_of(parse(RenewSessionRequest, message).session)
+        return await _ask(worker, Frame(Kind.RENEW, message))
+
+    def _home_of(self, session: SessionRef) -> WorkerProcess:
+        worker = self._workers.for_device(session.device)
+        if worker.name != session.device:
+            raise InvalidArgument(
+                f"a session must name one worker, such as {worker.name}.", "BAD_SESSION"
+            )
+        return worker
+
+    async def _ask_shapes(self, kind: Kind, message: bytes, _: Context) -> bytes:
+        return await _ask(self._workers.for_shapes(), Frame(kind, message))
 
     async def _list_ops(self, message: bytes, _: Context) -> bytes:
         return self._catalog
 
     async def _get_status(self, message: bytes, _: Context) -> bytes:
-        if device := parse(op_service_pb2.GetStatusRequest, message).device:
-            self._workers.for_device(device)
+        device = parse(op_service_pb2.GetStatusRequest, message).device
+        chosen = self._workers.for_device(device).name if device or self._workers.devices else ""
         workers = [worker.status() for worker in self._workers.all.values()]
-        status = ServerStatus(VERSION, time.monotonic() - self._started, workers)
-        return encode_status(status).SerializeToString()
+        response = encode_status(ServerStatus(VERSION, time.monotonic() - self._started, workers))
+        response.device = chosen
+        return response.SerializeToString()
 
     async def _run(self, _: object, context: Context) -> None:
         while (message := await self._next_request(context)) is not None:
@@ -163,6 +187,8 @@ class Services:
                 return self._workers.for_device(request.execute.device)
             case "graph":
                 return self._workers.for_device(request.graph.device)
+            case "evaluate":
+                return self._home_of(request.evaluate.session)
             case "chunk" if not request.chunk:
                 return None
         raise _bad_stream("a chunk or an empty message came where a request was due")

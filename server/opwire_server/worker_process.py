@@ -1,16 +1,20 @@
 """The front's handle on one worker process, which it replaces if it dies."""
 
 import asyncio
+import json
 import logging
+import os
 import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
+from typing import Any
 
 from opwire_ops.errors import Unavailable
 from opwire_protos.descriptions import WorkerStatus
 from opwire_server.link import FrontEnd
+from opwire_server.options import Options
 
 log = logging.getLogger("opwire.front")
 
@@ -21,11 +25,13 @@ _EXIT_WAIT = 2.0
 
 
 class WorkerProcess:
-    def __init__(self, name: str, threads: int | None, on_change: Callable[[], None]) -> None:
+    def __init__(self, name: str, options: Options, on_change: Callable[[], None]) -> None:
         self.name = name
         self.active = 0
         self.ready = asyncio.Event()
-        self._threads, self._on_change = threads, on_change
+        self.usage: dict[str, int] = {}
+        self._options, self._on_change = options, on_change
+        self._unheard = b""
         self._description = ""
         self._finished = self._restarts = 0
         self._turns = asyncio.Semaphore(_MAX_REQUESTS)
@@ -41,34 +47,45 @@ class WorkerProcess:
     async def _spawn(self) -> None:
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
-        arguments = [self.name, str(theirs.fileno()), str(self._threads or 0)]
+        self._unheard, threads = b"", self._options.threads
+        arguments = map(str, (self.name, theirs.fileno(), threads or 0, self._options.lease))
+        blas = {"OPENBLAS_NUM_THREADS": str(threads)} if threads else {}
         with theirs:
             # uvloop would fork(), and gRPC's fork handlers can crash the child. Popen runs none.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "opwire_server.worker", *arguments],
                 pass_fds=[theirs.fileno()],
+                env={**os.environ, **blas},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the front, which drains first.
             )
         greeting = await self._hear()
-        text = greeting[1:].decode(errors="replace")
-        if not greeting.startswith(b"+"):
+        if "description" not in greeting:
             await self._end()
-            raise Unavailable(f"the {self.name} worker failed to start: {text or 'it crashed'}")
-        self._description = text
+            why = greeting.get("failure") or "it crashed"
+            raise Unavailable(f"the {self.name} worker failed to start: {why}")
+        self._description = greeting["description"]
         self.ready.set()
         self._on_change()
 
-    async def _hear(self) -> bytes:
-        """What the worker says on the control socket, or nothing once it has died."""
-        with suppress(ConnectionError):
-            return await asyncio.get_running_loop().sock_recv(self._control, 4096)
-        return b""
+    async def _hear(self) -> dict[str, Any]:
+        """What the worker says next on the control socket, or nothing once it has died."""
+        while b"\n" not in self._unheard:
+            data = b""
+            with suppress(ConnectionError):
+                data = await asyncio.get_running_loop().sock_recv(self._control, 4096)
+            if not data:
+                return {}
+            self._unheard += data
+        line, _, self._unheard = self._unheard.partition(b"\n")
+        return dict(json.loads(line))
 
     async def _supervise(self) -> None:
         while True:
-            await self._hear()
+            while usage := await self._hear():
+                self.usage = usage
+            self.usage = {}
             self._restarts += 1
             status = await self._end()
             log.error("The %s worker ended with status %s. Replacing it.", self.name, status)
@@ -110,12 +127,15 @@ class WorkerProcess:
         return FrontEnd(ours)
 
     @asynccontextmanager
-    async def connection(self) -> AsyncIterator[FrontEnd]:
-        """A connection for one request. Leaving by an exception cancels the request."""
+    async def connection(self, is_work: bool = True) -> AsyncIterator[FrontEnd]:
+        """A connection for one request. Leaving by an exception closes it.
+
+        A request that is not work is not counted, and waits for no turn: it may cancel others.
+        """
         link = None
-        self.active += 1
+        self.active += is_work
         try:
-            async with self._turns:
+            async with self._turns if is_work else nullcontext():
                 if not self.ready.is_set():
                     await asyncio.wait_for(self.ready.wait(), _RESTART_WAIT)
                 link = self._idle.pop() if self._idle else self._connect()
@@ -131,12 +151,13 @@ class WorkerProcess:
                 "WORKER_LOST",
             ) from None
         finally:
-            self.active -= 1
-            self._finished += 1
+            self.active -= is_work
+            self._finished += is_work
             if link:
                 link.close()
 
     def status(self) -> WorkerStatus:
         pid = self._process.pid if self._process else 0
         counts = (self.active, self._finished, self._restarts)
-        return WorkerStatus(self.name, self._description, self.ready.is_set(), pid, *counts)
+        is_ready = self.ready.is_set()
+        return WorkerStatus(self.name, self._description, is_ready, pid, *counts, **self.usage)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from opwire_kernels.discovery import Gpus, find_gpus
 from opwire_ops.errors import InvalidArgument, Unavailable, quote
 from opwire_server.link import SHAPES
+from opwire_server.options import Options
 from opwire_server.worker_process import WorkerProcess
 
 log = logging.getLogger("opwire.front")
@@ -34,10 +35,13 @@ def _choose(requested: Sequence[str], gpus: Gpus) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-class Workers:
-    """`devices` is None for the CPU and every GPU that works."""
+def _load(worker: WorkerProcess) -> tuple[int, ...]:
+    return not worker.ready.is_set(), worker.active, worker.usage.get("resident_bytes", 0)
 
-    def __init__(self, devices: Sequence[str] | None, shapes: bool, threads: int | None) -> None:
+
+class Workers:
+    def __init__(self, options: Options) -> None:
+        devices = options.devices  # None is the CPU and every GPU that works.
         wants_gpus = devices is None or any(device != "cpu" for device in devices)
         gpus = find_gpus() if wants_gpus else Gpus((), "it was not started with one")
         names = ["cpu", *gpus.names] if devices is None else _choose(devices, gpus)
@@ -45,8 +49,8 @@ class Workers:
         self._why_no_gpu = gpus.why_none
         self.changed = asyncio.Event()
         self.all = {
-            name: WorkerProcess(name, threads, self.changed.set)
-            for name in [*names, *[SHAPES] * shapes]
+            name: WorkerProcess(name, options, self.changed.set)
+            for name in [*names, *[SHAPES] * options.shapes]
         }
 
     @property
@@ -76,7 +80,7 @@ class Workers:
             _check_spelling(device)
         gpus = [worker for worker in self.devices if worker.name != "cpu"]
         if gpus and device in ("", "cuda"):
-            return min(gpus, key=lambda worker: (not worker.ready.is_set(), worker.active))
+            return min(gpus, key=_load)
         if not device and "cpu" in self.all:
             return self.all["cpu"]
         if not self.devices:

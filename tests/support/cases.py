@@ -9,6 +9,7 @@ import pytest
 from opwire import InvalidArgument
 from opwire_ops.dtypes import FLOAT, NUMPY
 from support import reference
+from support import reference_more as _registers_more  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,6 +21,7 @@ def load(*names):
 
 VALUE_CASES = load("values.jsonl", "reports.jsonl")
 SHAPE_CASES = load("shapes.jsonl")
+GRADIENT_CASES = load("grads.jsonl")
 
 
 def each_case(cases):
@@ -69,11 +71,17 @@ def check_case(case, execute):
 
 
 _ROUNDING = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1e-5, "float64": 1e-11}
-_ARITHMETIC = ("lerp", "swiglu", "sigmoid_cross_entropy_with_logits", "warpctc", "sum")
+_ARITHMETIC = [
+    *("lerp", "swiglu", "sigmoid_cross_entropy_with_logits", "warpctc", "warprnnt", "log_loss"),
+    *("sum", "prod", "mean", "mean_all", "squared_l2_norm", "softmax", "log_softmax"),
+    *("sigmoid", "swish", "elu", "leaky_relu", "layer_norm", "group_norm", "instance_norm"),
+]
 
 
 def tolerance(op, outputs):
     """rtol and atol. Ops that only move or compare elements must be exact."""
+    if op == "warprnnt_grad":  # Its reference takes differences.
+        return 1e-6, 1e-8
     rounding = _ROUNDING.get(outputs[0].dtype.name, 0) if op in _ARITHMETIC else 0
     return rounding, min(rounding, 1e-5)
 
@@ -85,3 +93,8 @@ def run_reference(op, inputs, attrs):
 
     outputs = reference.run(op, [None if a is None else held(a) for a in inputs], attrs)
     return [np.asarray(each.a).astype(NUMPY[each.dtype]) for each in outputs]
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__

@@ -7,7 +7,8 @@ import pytest
 
 from opwire import InvalidArgument, Spec
 from opwire_kernels.cpu.device import CpuDevice
-from opwire_kernels.executor import run_graph
+from opwire_kernels.executor import run_program, run_unfused
+from opwire_kernels.planner import Program
 from opwire_ops.graph import graph_of_call
 from support.cases import assert_same, tolerance
 
@@ -33,7 +34,7 @@ PLAIN, TUNED = PlainCpu(1), TunedCpu(3)
 def execute(device, op, inputs, attrs, outputs=()):
     specs = [None if a is None else Spec(a.shape, a.dtype) for a in inputs]
     arrays = [device.upload(np.array(a, order="C")) for a in inputs if a is not None]
-    results = run_graph(device, graph_of_call(op, specs, attrs, outputs), arrays)
+    results = run_program(device, Program(graph_of_call(op, specs, attrs, outputs)), arrays)
     return [device.download(result) for result in results]
 
 
@@ -54,3 +55,13 @@ def assert_matches_plain(device, op, inputs, attrs):
     with pytest.raises(InvalidArgument) as caught:
         execute(device, op, inputs, attrs)
     assert str(caught.value) == message
+
+
+def assert_fused_is_unfused(device, graph, inputs, unfused_on=None):
+    """Fusion must not change a bit."""
+
+    def run(runner, device):
+        outputs = runner(device, Program(graph), [device.upload(x) for x in inputs])
+        return [device.download(each) for each in outputs]
+
+    assert_same(run(run_program, device), run(run_unfused, unfused_on or device), note=str(graph))

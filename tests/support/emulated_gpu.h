@@ -83,10 +83,11 @@ static To bits(From from) {
 inline void __syncthreads() { emulator::barrier(); }
 inline void __syncwarp() { emulator::barrier(); }
 
-inline double __shfl_xor_sync(unsigned, double value, int offset) {
-  emulator::mailbox[threadIdx.x] = value;
+template <typename T>
+inline T __shfl_xor_sync(unsigned, T value, int offset) {
+  memcpy(&emulator::mailbox[threadIdx.x], &value, sizeof value);
   emulator::barrier();
-  value = emulator::mailbox[threadIdx.x ^ offset];
+  memcpy(&value, &emulator::mailbox[threadIdx.x ^ offset], sizeof value);
   emulator::barrier();
   return value;
 }
@@ -106,6 +107,9 @@ template <typename T>
 inline void atomicMin(T* cell, T value) { if (value < *cell) *cell = value; }
 template <typename T>
 inline void atomicMax(T* cell, T value) { if (value > *cell) *cell = value; }
+
+template <typename T>
+inline void atomicAdd(T* cell, T value) { *cell += value; }
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline float __uint_as_float(unsigned x) { return emulator::bits<float>(x); }

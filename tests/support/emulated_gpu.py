@@ -67,3 +67,10 @@ class EmulatedGpu(Launcher):
         sizes = (ctypes.c_int * len(args))(*(value.itemsize for value in values))
         launched = _library(source)[f"launch_{name}"](blocks, BLOCK, len(args), pointers, sizes)
         assert launched, f"the arguments do not match the parameters of {name}"
+
+
+@functools.cache
+def compile_for_h100(source):
+    from opwire_kernels.cuda import nvrtc
+
+    assert nvrtc.compiled_file(source, 90).read_bytes().startswith(b"\x7fELF")

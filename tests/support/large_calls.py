@@ -65,6 +65,38 @@ LARGE_CALLS = {
         {},
     ),
     "run_fusion/set_value": set_value,
+    "reduce_fusion/rows": lambda r, n: ("sum", [normal(r, (n, 37))], {"axis": [1]}),
+    "reduce_fusion/columns": lambda r, n: (
+        "max",
+        [np.concatenate([awkward(r, (n, 1, 4), "float16"), normal(r, (n, 2, 4), "float16")], 1)],
+        {"axis": [0, 2]},
+    ),
+    "reduce_fusion/all": lambda r, n: ("sum", [r.integers(-(2**62), 2**62, (n, 3))], {}),
+    "reduce_fusion/outer": lambda r, n: ("min", [normal(r, (n, 6), "float64")], {"axis": [0]}),
+    "gather/rows": lambda r, n: (
+        "take",
+        [normal(r, (2, 50, 7)), r.integers(-50, 50, n)],
+        {"axis": 1},
+    ),
+    "gather/cells": lambda r, n: (
+        "take_along_axis",
+        [normal(r, (1, 9, 4)), r.integers(-9, 9, (n, 3, 4))],
+        {"axis": 1},
+    ),
+    "scatter/last_wins": lambda r, n: (
+        "put_along_axis",
+        [normal(r, (n, 5)), r.integers(-5, 5, (n, 8)), normal(r, 8)],
+        {},
+    ),
+    "scatter/add": lambda r, n: (
+        "put_along_axis",
+        [
+            r.integers(0, 9, (3, 20, 2)),
+            r.integers(-20, 20, (1, n, 1)),
+            r.integers(-9, 9, (3, n, 2)),
+        ],
+        {"axis": 1, "reduce": "add"},
+    ),
     "fill_prefixes/float": lambda r, n: (
         "sequence_mask",
         [awkward(r, n, "float32") * 9],
@@ -97,6 +129,11 @@ LARGE_CALLS = {
         "unique",
         [awkward(r, n, "bfloat16")],
         {"dtype": "int32"},
+    ),
+    "stable_order/argsort": lambda r, n: (
+        "argsort",
+        [awkward(r, n, "float32")],
+        {"descending": True},
     ),
     "take_rows/slices": lambda r, n: ("unique", [r.integers(-2, 2, (3, n), "int32")], {"axis": 1}),
     "find_runs/int64": lambda r, n: ("unique_consecutive", [runs(r, n)], {}),

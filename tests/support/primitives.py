@@ -5,22 +5,30 @@ import numpy as np
 from opwire_ops.dtypes import FLOAT, HALF, NUMPY
 from opwire_ops.op import OPS
 
-PRIMITIVES = {
-    "abs": np.abs,
-    "add": np.add,
-    "divide": np.divide,
-    "equal": np.equal,
-    "exp": np.exp,
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "log1p": np.log1p,
-    "maximum": np.maximum,
-    "multiply": np.multiply,
-    "negative": np.negative,
-    "not_equal": np.not_equal,
-    "subtract": np.subtract,
-    "where": np.where,
-}
+
+def _pow(x, y):
+    if x.dtype.kind == "f":
+        return np.power(x, y)
+
+    def exact(base, exponent):
+        if exponent < 0:
+            return base ** (exponent % 2) if abs(base) == 1 else 0
+        return pow(base, exponent, 2**64)
+
+    wrapped = [exact(int(a), int(b)) % 2**64 for a, b in np.broadcast(x, y)]
+    return np.array(wrapped, "uint64").astype(x.dtype).reshape(np.broadcast(x, y).shape)
+
+
+_SAME_IN_NUMPY = """
+abs add bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
+ceil cos divide equal exp expm1 floor floor_divide greater greater_equal isfinite isinf isnan less
+less_equal log log1p logical_and logical_not logical_or logical_xor maximum minimum multiply
+negative not_equal remainder round sign sin sqrt subtract tanh where
+"""
+PRIMITIVES = {**{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()}, "pow": _pow}
+# Their last bits depend on the library that computes them.
+ROUNDED = ("cos", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh")
+ROUNDING = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 4e-7, "float64": 1e-15}
 
 
 def corners(dtype):
@@ -28,7 +36,9 @@ def corners(dtype):
         return np.array([False, True])
     if dtype not in FLOAT:
         limits = np.iinfo(dtype)
-        return np.array([0, 1, 7, 100, limits.min, limits.min + 1, limits.max], dtype)
+        return np.array([0, 1, -1, 7, -7, 100, limits.min, limits.min + 1, limits.max]).astype(
+            dtype
+        )
     values = [0.0, 1, 0.3, 2.7, 1e-7, 1e-40, 88.7, 300, 65520, 3e9, 1e19, 1e300, np.inf, np.nan]
     values.append(1 + 2**-11 + 2**-40)  # Rounds up to float16, but down by way of float32.
     with np.errstate(over="ignore"):

@@ -1,68 +1,12 @@
 """Seeded random calls of every op with a reference. Most are valid, and some just miss."""
 
 import math
-import random
 
 import numpy as np
 
 from opwire_ops.dtypes import ANY, FLOAT, INDEX, NUMPY, REAL, WIDE
-
-SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan]
-
-
-class Draw(random.Random):
-    def chance(self, probability):
-        return self.random() < probability
-
-    def size(self):
-        return self.choices([0, 1, 2, 3, 4, 5, 8], [1, 4, 5, 5, 3, 2, 2])[0]
-
-    def shape(self, least=0, most=3):
-        return [self.size() for _ in range(self.randint(least, most))]
-
-    def nearly(self, shape):
-        """`shape`, but now and then with one dim or the rank wrong."""
-        shape = list(shape)
-        if self.chance(0.03):
-            shape.insert(0, self.size())
-        elif shape and self.chance(0.06):
-            shape[self.randrange(len(shape))] = self.size()
-        return shape
-
-    def stretchable(self, shape):
-        kept = shape[self.randint(0, len(shape)) :] if self.chance(0.4) else shape
-        return self.nearly(1 if self.chance(0.25) else size for size in kept)
-
-    def axis(self, rank):
-        return self.randrange(-rank, rank) if rank and self.chance(0.95) else rank
-
-    def integers(self, shape, low, high, dtype=None):
-        values = [self.randint(low, max(low, high)) for _ in range(math.prod(shape))]
-        return np.array(values).astype(NUMPY[dtype or self.choice(INDEX)]).reshape(shape)
-
-    def array(self, shape, dtype, ties=False):
-        if dtype not in FLOAT:
-            limits = np.iinfo("uint8" if dtype == "bool" else dtype)
-            pool = [0, 1, 0, 2] + [limits.min, limits.max, limits.max - 1] * self.chance(0.4)
-            values = [self.choice(pool) for _ in range(math.prod(shape))]
-            return np.array(values, "int64").astype(dtype).reshape(shape)
-        special = 0.2 * self.chance(0.4)
-        usual = (lambda: self.randint(-2, 2) / 2) if ties else (lambda: self.gauss(0, 3))
-        values = [
-            self.choice(SPECIAL) if self.chance(special) else usual()
-            for _ in range(math.prod(shape))
-        ]
-        return np.array(values).astype(NUMPY[dtype]).reshape(shape)
-
-    def scalar(self):
-        return self.choice([0, 1, True, -2.7, 100, 0.1, 2**53 + 1 if self.chance(0.3) else 3])
-
-    def size_tensor(self):
-        return (
-            self.integers(self.choice([[], [1]]), -self.chance(0.1), 6)
-            if self.chance(0.3)
-            else None
-        )
+from support import random_calls_more
+from support.draw import Draw
 
 
 def sequence_mask(draw):
@@ -146,46 +90,15 @@ def sigmoid_loss(draw):
     return [draw.array(shape, dtype), np.asarray(label), weight], attrs
 
 
-def _region(draw, shape):
-    """Attributes that choose a region, and a shape of new data that suits it."""
-    rank = len(shape)
-    axes = draw.sample(range(rank), draw.randint(0, rank))
-    slices, dropped = {}, []
-    for axis in axes:
-        if draw.chance(0.25):
-            at = draw.randint(-2, 1)
-            slices[axis] = slice(at, at + 1 or 2**31 - 1, 1)
-            dropped.append(axis)
-        else:
-            bounds = [*range(-6, 7), 2**31 - 1, 1 - 2**31, 2**63 - 1, -(2**63)]
-            step = draw.choice([1, 1, 2, 3, -1, -2, 2**63 - 1, -(2**63)])
-            slices[axis] = slice(draw.choice(bounds), draw.choice(bounds), step)
-    added = [draw.randint(0, rank) for _ in range(draw.choice([0, 0, 1, 2]))]
-    target = []
-    for axis in range(rank + 1):
-        target += [1] * added.count(axis)
-        if axis < rank and axis not in dropped:
-            target.append(len(range(shape[axis])[slices.get(axis, slice(None))]))
-    attrs = {
-        "axes": [axis - rank * draw.chance(0.3) for axis in axes],
-        "starts": [each.start for each in slices.values()],
-        "ends": [each.stop for each in slices.values()],
-        "steps": [each.step for each in slices.values()],
-        "decrease_axes": dropped,
-        "none_axes": added,
-    }
-    return attrs, [1] * draw.chance(0.2) + draw.stretchable(target)
-
-
 def set_value_with_tensor(draw):
     x = draw.array(draw.shape(), draw.choice(ANY))
-    attrs, shape = _region(draw, x.shape)
+    attrs, shape = random_calls_more.region(draw, x.shape)
     return [x, draw.array(shape, x.dtype.name)], attrs
 
 
 def set_value(draw):
     x = draw.array(draw.shape(), draw.choice(ANY))
-    attrs, shape = _region(draw, x.shape)
+    attrs, shape = random_calls_more.region(draw, x.shape)
     values = [
         draw.choice([draw.randint(0, 99), draw.random() * 9]) for _ in range(math.prod(shape))
     ]
@@ -229,12 +142,6 @@ def unpool3d(draw):
     return [draw.array(shape, draw.choice([*WIDE, "int64"])), indices], attrs
 
 
-def sum_(draw):
-    x = draw.integers(draw.shape(), 0, 9, draw.choice(ANY))
-    axes = [draw.axis(max(x.ndim, 1)) for _ in range(draw.choice([0, 1, 1, 2]))]
-    return [x], {"axis": axes, "keepdim": draw.chance(0.5), "dtype": draw.choice([None, *REAL])}
-
-
 GENERATORS = {
     "expand_as": expand_as,
     "lerp": lerp,
@@ -247,13 +154,13 @@ GENERATORS = {
     "set_value_with_tensor": set_value_with_tensor,
     "sigmoid_cross_entropy_with_logits": sigmoid_loss,
     "split": split,
-    "sum": sum_,
     "swiglu": swiglu,
     "unbind": unbind,
     "unique": unique,
     "unique_consecutive": unique,
     "unpool3d": unpool3d,
     "warpctc": warpctc,
+    **random_calls_more.GENERATORS,
 }
 
 

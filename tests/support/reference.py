@@ -460,21 +460,3 @@ def unpool3d(
     for i in np.ndindex(x.shape):
         out[i[0], i[1], indices.a[i]] = x.a[i]
     return T(x.dtype, out.reshape(*x.shape[:2], *size))
-
-
-def _exact(t):
-    return t.f if t.dtype in FLOAT else t.a
-
-
-def _reduced(x, axis):
-    if x.ndim == 0:
-        axes_of(axis, 1)
-        return ()
-    return axes_of(axis, x.ndim) or tuple(range(x.ndim))
-
-
-@op
-def sum_(x, axis=(), dtype=None, keepdim=False):
-    dtype = dtype or (x.dtype if x.dtype in FLOAT else "int64")
-    need(dtype in REAL, "unsupported dtype")
-    return tensor(dtype, _exact(tensor(dtype, x.a)).sum(_reduced(x, axis), keepdims=keepdim))

@@ -68,3 +68,17 @@ def process_field(pid, field):
 
 def is_running(pid):
     return process_field(pid, "state")[:1] not in ("", "Z")
+
+
+def worker(client, name="cpu"):
+    return next(each for each in client.status().workers if each.name == name)
+
+
+def requests(client):
+    """How many requests the server's workers have finished."""
+    return sum(each.finished_requests for each in client.status().workers)
+
+
+def resident_mebibytes(pid, field="VmRSS"):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024

@@ -130,8 +130,9 @@ def main(options: argparse.Namespace) -> None:
     if not signature.variadic:
         _check_destinations(options.out, signature, len(signature.outputs))
     inputs: list[Any] = []
+    declared = signature.inputs_for(len(options.inputs))
     for word in options.inputs:
-        inputs += _read_input(word, [each.name for each in signature.inputs[len(inputs) :]])
+        inputs += _read_input(word, [each.name for each in declared[len(inputs) :]])
 
     with (
         connect(options.server, device=options.device, timeout=None) as client,

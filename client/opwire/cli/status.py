@@ -32,10 +32,11 @@ def main(options: argparse.Namespace) -> None:
     uptime = datetime.timedelta(seconds=round(status.uptime_seconds))
     print(f"opwire {status.version} at {client.address}, up {uptime}\n")
     rows: list[tuple[object, ...]] = [
-        ("worker", "state", "pid", "active", "finished", "restarts", "description")
+        ("worker", "state", "pid", "active", "finished", "restarts", "resident", "description")
     ]
     for w in status.workers:
         state = "ready" if w.ready else "starting"
         counts = (w.active_requests, w.finished_requests, w.restarts)
-        rows.append((w.name, state, w.pid, *counts, w.description))
+        resident = f"{w.resident_bytes / 2**20:.1f} MiB"
+        rows.append((w.name, state, w.pid, *counts, resident, w.description))
     print(format_table(rows))

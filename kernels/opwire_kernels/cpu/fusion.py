@@ -1,6 +1,7 @@
 """The fuser's numba emitter."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -11,8 +12,10 @@ from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.cpu.intrinsics import CONVERTS_FLOAT16
 from opwire_kernels.device import Array
 from opwire_kernels.fusion.evaluate import run_fusion
-from opwire_kernels.fusion.loop import Access, plan_loop, scalar_arguments
-from opwire_kernels.fusion.program import Fusion, assignments, storage_type
+from opwire_kernels.fusion.fuser import Reduction
+from opwire_kernels.fusion.loop import Access, Loop, plan_loop, scalar_arguments
+from opwire_kernels.fusion.program import REDUCTIONS, Fusion, assignments, storage_type
+from opwire_kernels.fusion.reduce import reduce_fusion
 from opwire_ops.dtypes import HostArray
 
 # Arrays arrive as addresses and strides, so one kernel serves every rank. It divides only to
@@ -25,8 +28,9 @@ from opwire_kernels.cpu.scalar_math import *
 
 
 @loop
-def fused(start, stop, sizes, strides, addresses{scalars}):
+def fused(start, stop, addresses, sizes, strides{scalars}):
     rows, width = sizes[-2], sizes[-1]
+{read_scalars}
     while start < stop:
         row = start // width
         column = start - row * width
@@ -36,6 +40,7 @@ def fused(start, stop, sizes, strides, addresses{scalars}):
 {find_row}
             for i in range(count):
 {body}
+{end_row}
             start += count
             column = 0
 """
@@ -50,41 +55,72 @@ def row_offset(row: Any, sizes: Any, strides: Any, array: Any) -> Any:
     return offset
 
 
-def emit(fusion: Fusion, accesses: Sequence[Access]) -> str:
-    find_plane, find_row, body = [], [], []
-    cells = []
+def emit(fusion: Fusion, accesses: Sequence[Access], reduction: str | None) -> str:
+    read_scalars, find_plane, find_row, body, end_row = [], [], [], [], []
     for n, (dtype, access) in enumerate(zip((fusion.dtypes[-1], *fusion.inputs), accesses)):
         kind = storage_type(dtype)
-        size = np.dtype(kind).itemsize
+        if access == "scalar":
+            read_scalars.append(f"r{n - 1} = pointer(addresses[{n}], {kind})[0]")
+            continue
         find_plane += [
             f"at{n} = row_offset(row, sizes, strides, {n})",
             f"base{n}, down{n}, step{n} = addresses[{n}], strides[{n}, -2], strides[{n}, -1]",
         ]
         find_row += [
-            f"p{n} = pointer(base{n} + (at{n} + column * step{n}) * {size}, {kind})",
+            f"p{n} = pointer(base{n} + (at{n} + column * step{n}) * {np.dtype(kind).itemsize}, "
+            f"{kind})",
             f"at{n} += down{n}",
         ]
-        cells.append(f"p{n}[i]" if access == "contiguous" else f"p{n}[i * step{n}]")
-        if n and access == "constant":
+        cell = f"p{n}[i]" if access == "contiguous" else f"p{n}[i * step{n}]"
+        if not n:
+            target = cell
+        elif access == "constant":
             find_row.append(f"r{n - 1} = p{n}[0]")
-        elif n:
-            body.append(f"r{n - 1} = {cells[n]}")
-    body += [*assignments(fusion), f"{cells[0]} = r{len(fusion.dtypes) - 1}"]
+        else:
+            body.append(f"r{n - 1} = {cell}")
+    result = f"r{len(fusion.dtypes) - 1}"
+    if reduction and accesses[0] == "constant":
+        find_row.append("total = p0[0]")
+        end_row.append("p0[0] = total")
+        target = "total"
+    body += assignments(fusion)
+    body.append(f"{target} = {f'fold_{reduction}({target}, {result})' if reduction else result}")
 
     def indented(lines: Sequence[str], depth: int) -> str:
         return "\n".join("    " * depth + line for line in lines)
 
     return _TEMPLATE.format(
         scalars="".join(f", r{len(fusion.inputs) + n}" for n in range(len(fusion.scalars))),
+        read_scalars=indented(read_scalars, 1),
         find_plane=indented(find_plane, 2),
         find_row=indented(find_row, 3),
         body=indented(body, 4),
+        end_row=indented(end_row, 3),
     )
 
 
 @functools.cache
-def _compiled(fusion: Fusion, accesses: tuple[Access, ...]) -> Callable[..., None]:
-    return cast(Callable[..., None], load_generated(emit(fusion, accesses)).fused)
+def _compiled(
+    fusion: Fusion, accesses: tuple[Access, ...], reduction: str | None = None
+) -> Callable[..., None]:
+    return cast(Callable[..., None], load_generated(emit(fusion, accesses, reduction)).fused)
+
+
+def _can_compile(fusion: Fusion) -> bool:
+    return CONVERTS_FLOAT16 or "float16" not in fusion.dtypes
+
+
+def _addresses(*arrays: Array) -> HostArray:
+    return np.array([array.ctypes.data for array in arrays])
+
+
+def _arguments(loop: Loop, fusion: Fusion, scalars: Sequence[HostArray]) -> list[Any]:
+    strides = np.array([[0, *each] for each in loop.strides])
+    return [np.array([1, *loop.sizes]), strides, *scalar_arguments(fusion, scalars)]
+
+
+def _work(count: int, fusion: Fusion) -> int:
+    return count * (1 + len(fusion.instructions) // 8)
 
 
 @run_fusion.tuned("cpu")
@@ -95,16 +131,40 @@ def _(
     inputs: Sequence[Array],
     scalars: Sequence[HostArray],
 ) -> None:
-    if not out.size or ("float16" in fusion.dtypes and not CONVERTS_FLOAT16):
+    if not (out.size and _can_compile(fusion)):
         run_fusion.plain(device, out, fusion, inputs, scalars)
         return
-    loop = plan_loop(out, inputs)
-    device.spread(
-        _compiled(fusion, loop.accesses),
-        out.size,
-        out.size * (1 + len(fusion.instructions) // 8),
-        np.array([1, *loop.sizes]),
-        np.array([[0, *strides] for strides in loop.strides]),
-        np.array([array.ctypes.data for array in (out, *inputs)]),
-        *scalar_arguments(fusion, scalars),
-    )
+    loop = plan_loop(out.shape, out, inputs)
+    arguments = (_addresses(out, *inputs), *_arguments(loop, fusion, scalars))
+    device.spread(_compiled(fusion, loop.accesses), out.size, _work(out.size, fusion), *arguments)
+
+
+@reduce_fusion.tuned("cpu")
+def _(
+    device: CpuDevice,
+    out: Array,
+    reduction: Reduction,
+    fusion: Fusion,
+    inputs: Sequence[Array],
+    scalars: Sequence[HostArray],
+) -> None:
+    if not _can_compile(fusion):
+        reduce_fusion.plain(device, out, reduction, fusion, inputs, scalars)
+        return
+    loop, count = plan_loop(reduction.shape, out, inputs), math.prod(reduction.shape)
+    out[...] = reduction.start
+    if loop.strides[0][0]:  # The outermost loop is kept, so threads that split it share no cell.
+        inner = count // loop.sizes[0]
+        ranges = [
+            (a * inner, b * inner) for a, b in device.split(loop.sizes[0], _work(count, fusion))
+        ]
+        totals = [out] * len(ranges)
+    else:
+        ranges = device.split(count, min(_work(count, fusion), count // out.size << 14))
+        totals = [out, *(out.copy() for _ in ranges[1:])]
+    parts = [(*span, _addresses(total, *inputs)) for span, total in zip(ranges, totals)]
+    kernel = _compiled(fusion, loop.accesses, reduction.op)
+    device.each(kernel, parts, *_arguments(loop, fusion, scalars))
+    for total in totals:
+        if total is not out:
+            REDUCTIONS[reduction.op](out, total, out=out)

@@ -54,9 +54,27 @@ def _wrapping(_: Any, value: Any) -> Any:
     return _emitting(kind, [kind], lambda b, _, x: x)
 
 
-def _multiply_add(builder: Any, kind: Any, *values: Any) -> Any:
-    signature = ir.FunctionType(kind, [kind] * 3)
-    return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [kind], signature), values)
+def _calling(name: str) -> Callable[..., Any]:
+    """Emits an LLVM intrinsic whose operands have the type of its result."""
+
+    def emit(builder: Any, kind: Any, *values: Any) -> Any:
+        signature = ir.FunctionType(kind, [kind] * len(values))
+        return builder.call(builder.module.declare_intrinsic(name, [kind], signature), values)
+
+    return emit
+
+
+_multiply_add = _calling("llvm.fmuladd")
+
+
+def _folding(on_floats: Callable[..., Any], on_integers: Callable[..., Any]) -> Any:
+    """One step of a reduction, in a form that LLVM may reorder and so can vectorise."""
+
+    def fold(_: Any, total: Any, term: Any) -> Any:
+        emit = on_floats if isinstance(total, types.Float) else on_integers
+        return _emitting(total, [total, total], emit)
+
+    return intrinsic(fold)
 
 
 def _fma(_: Any, a: Any, b: Any, c: Any) -> Any:
@@ -96,3 +114,7 @@ fma = intrinsic(_fma)
 polynomial = intrinsic(_polynomial)
 from_float16 = intrinsic(_from_float16)
 to_float16 = intrinsic(_to_float16)
+fold_sum = _folding(lambda b, _, *xs: b.fadd(*xs, flags=["reassoc"]), lambda b, _, *xs: b.add(*xs))
+fold_prod = _folding(lambda b, _, *xs: b.fmul(*xs, flags=["reassoc"]), lambda b, _, *xs: b.mul(*xs))
+fold_min = _folding(_calling("llvm.minimum"), _calling("llvm.smin"))
+fold_max = _folding(_calling("llvm.maximum"), _calling("llvm.smax"))

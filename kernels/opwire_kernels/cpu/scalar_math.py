@@ -1,20 +1,41 @@
-"""The names that formulas use, for numba. They have no calls or branches, so loops vectorise.
+"""The names that formulas use, for numba. Most have no calls or branches, so loops vectorise.
 
-With libm's ``exp`` a loop stays scalar and is about nine times slower.
+With libm's ``exp`` a loop stays scalar and is about nine times slower. ``sin``, ``cos``, powers
+and floored division do call libm.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import types
 from numba.extending import overload
-from numpy import float32, float64, int8, int16, int32, int64, uint8, uint16
+from numpy import (
+    ceil,
+    cos,
+    float32,
+    float64,
+    floor,
+    int8,
+    int16,
+    int32,
+    int64,
+    rint,
+    sin,
+    sqrt,
+    uint8,
+    uint16,
+)
 
 from opwire_kernels.cpu.compiler import OPTIONS, inlined
 from opwire_kernels.cpu.intrinsics import (
     choose,
     fma,
+    fold_max,
+    fold_min,
+    fold_prod,
+    fold_sum,
     from_float16,
     polynomial,
     reinterpret,
@@ -23,20 +44,36 @@ from opwire_kernels.cpu.intrinsics import (
 )
 
 __all__ = [
+    "ceil",
     "choose",
+    "cos",
     "exp",
+    "expm1",
     "float32",
     "float64",
+    "floor",
+    "floored_quotient",
+    "floored_remainder",
+    "fold_max",
+    "fold_min",
+    "fold_prod",
+    "fold_sum",
     "from_bfloat16",
     "from_float16",
     "int8",
     "int16",
     "int32",
     "int64",
+    "log",
     "log1p",
     "magnitude",
+    "power",
+    "rint",
     "round_to_odd",
     "saturate",
+    "sin",
+    "sqrt",
+    "tanh",
     "to_bfloat16",
     "to_float16",
     "uint8",
@@ -53,21 +90,25 @@ _LN2_PARTS = {
 }
 
 
-def exp(x: Any) -> Any:
-    """Within 2 ulp, subnormal results included."""
-    raise NotImplementedError("only compiled code can call this")
+def _compiled_as(definition: Callable[..., Any]) -> Any:
+    """A name for compiled code to call. `definition` gets the argument types, and gives a body."""
 
+    def placeholder(*_: Any) -> Any:
+        raise NotImplementedError("only compiled code can call this")
 
-def log1p(x: Any) -> Any:
-    """Within 3 ulp."""
-    raise NotImplementedError("only compiled code can call this")
+    # numba names what it compiles by function and types, and must not confuse two of these.
+    placeholder.__name__ = placeholder.__qualname__ = definition.__name__
+    overload(placeholder, jit_options={"forceinline": True, **OPTIONS}, strict=False)(definition)
+    return placeholder
 
 
 def _number_types(x: Any) -> tuple[Any, Any]:
     return (float32, int32) if x == types.float32 else (float64, int64)
 
 
-def _exp_for(x: Any) -> Any:
+@_compiled_as
+def exp(x: Any) -> Any:
+    """Within 2 ulp, subnormal results included."""
     real, integer = _number_types(x)
     limits = np.finfo(real)
     mantissa = limits.nmant
@@ -93,32 +134,139 @@ def _exp_for(x: Any) -> Any:
     return compute
 
 
-def _log1p_for(x: Any) -> Any:
-    real, integer = _number_types(x)
+@_compiled_as
+def expm1(x: Any) -> Any:
+    """Within 4 ulp."""
+    real, _ = _number_types(x)
+    one, near = real(1), real(0.7)
+    taylor = tuple(real(1 / math.factorial(n)) for n in range(10 if real is float32 else 17, 1, -1))
+
+    def compute(x: Any) -> Any:
+        return choose(abs(x) < near, x * fma(x, polynomial(x, taylor), one), exp(x) - one)
+
+    return compute
+
+
+@_compiled_as
+def tanh(x: Any) -> Any:
+    """Within 4 ulp."""
+    real, _ = _number_types(x)
+    two, saturated = real(2), real(20)
+
+    def compute(x: Any) -> Any:
+        grown = expm1(two * choose(abs(x) > saturated, saturated, abs(x)))
+        return math.copysign(grown / (grown + two), x)
+
+    return compute
+
+
+@_compiled_as
+def _scaled_log(u: Any, shift: Any, lost: Any) -> Any:
+    """``log(u * 2**shift) + lost``, for a positive and normal `u`."""
+    real, integer = _number_types(u)
     mantissa = np.finfo(real).nmant
-    root_half = real(math.sqrt(0.5)).view(integer)
-    one, infinity, nan, tiny = real(1), real(math.inf), real(math.nan), np.finfo(real).eps / 2
+    one, root_half = real(1), real(math.sqrt(0.5)).view(integer)
     ln2_high, ln2_low = map(real, _LN2_PARTS[np.finfo(real).bits])
     atanh = tuple(real(2 / n) for n in range(9 if real is float32 else 21, 1, -2))
 
-    def compute(x: Any) -> Any:
-        # 1 + x is 2**k * m with m near 1, and log(m) is 2 * atanh((m - 1) / (m + 1)).
-        u = one + x
+    def compute(u: Any, shift: Any, lost: Any) -> Any:
+        # u is 2**k * m with m near 1, and log(m) is 2 * atanh((m - 1) / (m + 1)).
         k = integer(integer(reinterpret(u) - root_half) >> mantissa)
         m = reinterpret(integer(reinterpret(u) - (k << mantissa)))
-        f = m - one
+        f, exponent = m - one, real(k) + shift
         s = f / (m + one)
+        small = fma(s, fma(s * s, polynomial(s * s, atanh), -f), fma(exponent, ln2_low, lost))
+        return fma(exponent, ln2_high, f + small)
+
+    return compute
+
+
+@_compiled_as
+def log(x: Any) -> Any:
+    """Within 3 ulp, subnormal inputs included."""
+    real, _ = _number_types(x)
+    zero, infinity, nan, tiny = real(0), real(math.inf), real(math.nan), np.finfo(real).tiny
+    scale, shift = real(2.0**60), real(-60)
+
+    def compute(x: Any) -> Any:
+        is_small = x < tiny
+        result = _scaled_log(choose(is_small, x * scale, x), choose(is_small, shift, zero), zero)
+        result = choose(x == infinity, x, result)
+        return choose(x > zero, result, choose(x == zero, -infinity, nan))
+
+    return compute
+
+
+@_compiled_as
+def log1p(x: Any) -> Any:
+    """Within 3 ulp."""
+    real, _ = _number_types(x)
+    zero, one, infinity, nan = real(0), real(1), real(math.inf), real(math.nan)
+    tiny = np.finfo(real).eps / 2
+
+    def compute(x: Any) -> Any:
+        u = one + x
         lost = (x - (u - one)) / u  # What rounding 1 + x took from the logarithm.
-        small = fma(s, fma(s * s, polynomial(s * s, atanh), -f), fma(real(k), ln2_low, lost))
-        result = fma(real(k), ln2_high, f + small)
-        result = choose((abs(x) < tiny) | (x == infinity), x, result)
+        result = choose((abs(x) < tiny) | (x == infinity), x, _scaled_log(u, zero, lost))
         return choose(x > -one, result, choose(x == -one, -infinity, nan))
 
     return compute
 
 
-for _name, _definition in ((exp, _exp_for), (log1p, _log1p_for)):
-    overload(_name, jit_options={"forceinline": True, **OPTIONS}, strict=False)(_definition)
+@_compiled_as
+def floored_remainder(x: Any, y: Any) -> Any:
+    """NumPy's ``%``."""
+
+    def of_floats(x: Any, y: Any) -> Any:
+        rest = np.fmod(x, y)
+        if rest == 0:
+            return math.copysign(rest, y)
+        return rest + y if (rest < 0) != (y < 0) else rest
+
+    def of_integers(x: Any, y: Any) -> Any:
+        return 0 if y == 0 or y == -1 else int64(x) % int64(y)
+
+    return of_floats if isinstance(x, types.Float) else of_integers
+
+
+@_compiled_as
+def floored_quotient(x: Any, y: Any) -> Any:
+    """NumPy's ``//``."""
+    real, _ = _number_types(x)
+    one, half = real(1), real(0.5)
+
+    def of_floats(x: Any, y: Any) -> Any:
+        if y == 0:
+            return x / y
+        rest = np.fmod(x, y)
+        exact = (x - rest) / y
+        if rest != 0 and (rest < 0) != (y < 0):
+            exact -= one
+        if exact == 0:
+            return math.copysign(exact, x / y)
+        whole = floor(exact)
+        return whole + one if exact - whole > half else whole
+
+    def of_integers(x: Any, y: Any) -> Any:
+        return 0 if y == 0 else int64(-wrapping(x)) if y == -1 else int64(x) // int64(y)
+
+    return of_floats if isinstance(x, types.Float) else of_integers
+
+
+@_compiled_as
+def power(x: Any, y: Any) -> Any:
+    def of_floats(x: Any, y: Any) -> Any:
+        return np.power(x, y)
+
+    def of_integers(x: Any, y: Any) -> Any:
+        result = wrapping(int64(y >= 0 or x == 1 or x == -1))
+        base, rest = wrapping(x), int64(y) if y >= 0 else int64(y) & 1
+        while rest:
+            result = result * base if rest & 1 else result
+            base, rest = base * base, rest >> 1
+        return result
+
+    return of_floats if isinstance(x, types.Float) else of_integers
 
 
 @inlined

@@ -37,6 +37,9 @@ class CudaDevice(Launcher):
     def enter_thread(self) -> None:
         self._gpu.use()
 
+    def synchronize(self) -> None:
+        self._gpu.synchronize()
+
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 

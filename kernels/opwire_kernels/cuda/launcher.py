@@ -23,7 +23,7 @@ def source_file(name: str) -> str:
 
 
 def with_prelude(body: str) -> str:
-    return source_file("float16.cuh") + source_file("prelude.cuh") + body
+    return "".join(map(source_file, ("float16.cuh", "prelude.cuh", "formulas.cuh"))) + body
 
 
 @functools.cache

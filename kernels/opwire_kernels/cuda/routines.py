@@ -1,6 +1,7 @@
 """The hand-written CUDA routines. Importing this module registers every one."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from opwire_kernels.cuda import ctc, fusion
 from opwire_kernels.cuda.launcher import WARP, Launcher, instantiate
 from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.fusion.evaluate import contiguous, copy
+from opwire_kernels.ops.indexing import gather, scatter, strides_of
 from opwire_kernels.ops.masks import compress, fill_prefixes, mark_classes
 from opwire_kernels.ops.pooling import scatter_last
 from opwire_kernels.ops.search import search_rows
@@ -79,6 +81,31 @@ def _(device: Launcher, values: Array, indices: Array, out: Array) -> int | None
     device.launch(source, "elect_winners", values.size, winners, indices, *sizes, flag)
     device.launch(source, "store_winners", values.size, winners, indices, *sizes, out, values)
     return device.read_flag(flag)
+
+
+def _walk(shape: Sequence[int], size: int, indices: Array, operand: Array) -> tuple[object, ...]:
+    """indexing.cu's WALK."""
+    arrays = (indices, *strides_of(indices), operand, *strides_of(operand))
+    return (math.prod(shape), *shape[1:], size, *arrays)
+
+
+@gather.tuned("cuda")
+def _(device: Launcher, out: Array, source: Array, indices: Array) -> None:
+    walk = _walk(out.shape, source.shape[1], indices, source)
+    device.launch(instantiate("indexing.cu", Element=dtype_of(out)), "gather", out.size, *walk, out)
+
+
+@scatter.tuned("cuda")
+def _(device: Launcher, out: Array, indices: Array, values: Array, adds: bool) -> None:
+    source, (outer, size, inner) = instantiate("indexing.cu", Element=dtype_of(out)), out.shape
+    shape = (outer, indices.shape[1], inner)
+    walk, threads = _walk(shape, size, indices, values), math.prod(shape)
+    if adds:
+        device.launch(source, "scatter_add", threads, *walk, out)
+        return
+    writers = device.zeros(out.shape, "int64")
+    device.launch(source, "elect_writers", threads, *walk, writers)
+    device.launch(source, "scatter", threads, *walk, writers, out)
 
 
 def _grouping(items: Array, inverse: Array | None = None) -> str:

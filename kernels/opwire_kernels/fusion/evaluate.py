@@ -1,6 +1,7 @@
 """Running a Fusion, and the copies, fills and casts that are the simplest ones."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,13 +11,17 @@ from opwire_kernels.routine import routine
 from opwire_ops import dtypes
 from opwire_ops.dtypes import FLOAT, HALF, INTEGER, HostArray, Scalar
 
+# NumPy takes about 50 microseconds for one operation on this many elements, and numba about
+# half a second to compile a loop.
+COMPILED_FROM = 1 << 17
+
 
 def _work(out: Array, fusion: Fusion, *_: object) -> int:
     # NumPy copies as fast as any one thread can, so copies gain only from more threads.
-    return int(out.size if fusion.instructions else out.nbytes // 64)
+    return int(out.size if fusion.instructions else out.nbytes // 16)
 
 
-@routine(1 << 15, _work)
+@routine(COMPILED_FROM, _work)
 def run_fusion(
     device: Device,
     out: Array,
@@ -25,18 +30,37 @@ def run_fusion(
     scalars: Sequence[HostArray],
 ) -> None:
     """Fill `out`, which may be strided, from `inputs` that broadcast to it."""
-    if not out.size:
-        return
+    if out.size:
+        out[...] = evaluate_plainly(fusion, inputs, scalars)
+
+
+def evaluate_plainly(
+    fusion: Fusion, inputs: Sequence[Array], scalars: Sequence[HostArray]
+) -> Array:
+    """The last register, from one NumPy call for each instruction."""
     registers = [*inputs, *scalars]
-    for op, operands, dtype in fusion.instructions:
-        values = [_widened(registers[operand]) for operand in operands]
-        result = _castable(values[0], dtype) if op == "astype" else FORMULAS[op].plain(*values)
-        registers.append(np.asarray(result).astype(dtypes.NUMPY[dtype], copy=False))
-    out[...] = registers[-1]
+    read = registers.__getitem__
+    for compute, operands in _plain_form(fusion):
+        registers.append(compute(*map(read, operands)))
+    return registers[-1]
 
 
-def _widened(array: Array) -> Array:
-    return array.astype(np.float32) if dtype_of(array) in HALF else array
+@functools.lru_cache(4096)
+def _plain_form(fusion: Fusion) -> list[tuple[Callable[..., Array], tuple[int, ...]]]:
+    kinds = fusion.dtypes
+
+    def function(op: str, operands: tuple[int, ...], dtype: str) -> Callable[..., Array]:
+        if op != "astype" and all(kinds[operand] not in HALF for operand in operands):
+            return FORMULAS[op].plain
+
+        def rounded(*arrays: Array) -> Array:
+            wide = [a.astype(np.float32) if dtype_of(a) in HALF else a for a in arrays]
+            result = _castable(wide[0], dtype) if op == "astype" else FORMULAS[op].plain(*wide)
+            return np.asarray(result).astype(dtypes.NUMPY[dtype], copy=False)
+
+        return rounded
+
+    return [(function(*each), each.operands) for each in fusion.instructions]
 
 
 def _castable(array: Array, dtype: str) -> Array:
@@ -84,4 +108,13 @@ def cast(device: Device, array: Array, dtype: str) -> Array:
     out = device.empty(array.shape, dtype)
     fusion = Fusion((dtype_of(array),), (), (Instruction("astype", (0,), dtype),))
     run_fusion(device, out, fusion, [array], ())
+    return out
+
+
+def compact(device: Device, array: Array) -> Array:
+    """A C-contiguous `array`, copied if it is a view that would keep much more memory alive."""
+    if array.base is None or array.base.nbytes <= 2 * array.nbytes:
+        return array
+    out = device.empty(array.shape, dtype_of(array))
+    copy(device, out, array)
     return out

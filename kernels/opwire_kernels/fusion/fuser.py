@@ -1,70 +1,173 @@
-"""Groups the elementwise nodes of a graph of primitives into fused steps."""
+"""Groups the elementwise nodes of a graph of primitives, and the reductions after them.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+The grouping looks at shapes only to compare them, and never at a value, so that another batch
+size or another scalar gives the same kernels.
+"""
 
-from opwire_kernels.fusion.program import Fusion, Instruction
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from opwire_kernels.fusion.program import REDUCTIONS, Fusion, Instruction
 from opwire_ops import dtypes
-from opwire_ops.dtypes import HostArray
-from opwire_ops.graph import Graph, Node
+from opwire_ops.catalog.reductions import reduced_shape
+from opwire_ops.dtypes import FLOAT, HostArray
+from opwire_ops.graph import Node
 from opwire_ops.op import OPS
 from opwire_ops.spec import Spec
 
+# Compile time grows faster than a kernel's length, and all of its inputs are alive at once.
+_MAX_INSTRUCTIONS = 48
+_MAX_ARRAYS = 12
 
-@dataclass(frozen=True)
-class FusedStep:
+
+class Reduction(NamedTuple):
+    """Combines the elements of `shape` down to `kept`, which has 1 on the reduced axes."""
+
+    op: str
+    start: np.generic
+    shape: tuple[int, ...]
+    kept: tuple[int, ...]
+
+
+class FusedStep(NamedTuple):
     """Computes one value in a single pass over `inputs`."""
 
     fusion: Fusion
     inputs: Sequence[str]
     scalars: Sequence[HostArray]
-    outputs: Sequence[str]
+    output: str
+    spec: Spec
+    reduction: Reduction | None
 
 
-def _is_fusable(node: Node) -> bool:
-    return OPS[node.op].elementwise or node.op == "full"
+@dataclass(eq=False)
+class _Group:
+    """A root node and the nodes that are computed in its loop, last first."""
+
+    shape: tuple[int, ...]
+    members: list[Node] = field(default_factory=list)
+    arrays: set[str] = field(default_factory=set)
 
 
-def fuse(graph: Graph, specs: Mapping[str, Spec]) -> list[Node | FusedStep]:
-    """The steps that compute the graph's outputs.
+def fuse(
+    nodes: Sequence[Node], specs: Mapping[str, Spec], outputs: Collection[str]
+) -> list[tuple[int, Node | FusedStep]]:
+    """The steps that compute `outputs`, in order, each with the position of its last node.
 
-    An elementwise value is stored only if it is an output or another kind of op reads it.
-    Fused steps compute all others again, which costs less than a trip to memory.
+    A value stays in a register if one loop of its own shape is all that reads it. Constants and
+    widening casts join every loop that reads them, since that costs less than a trip to memory.
     """
-    producers = {node.outputs[0]: node for node in graph.nodes if _is_fusable(node)}
-    stored = set(graph.outputs)
-    stored.update(name for node in graph.nodes if not _is_fusable(node) for name in node.inputs)
-    steps: list[Node | FusedStep] = []
-    for node in graph.nodes:
-        if not _is_fusable(node):
-            steps.append(node)
-        elif node.outputs[0] in stored:
-            steps.append(_fused_step(node.outputs[0], producers, specs))
-    return steps
+    constants = {node.outputs[0]: node for node in nodes if node.op == "full"}
+    stored = set(outputs)
+    readers: dict[str, set[_Group]] = defaultdict(set)
+    steps: list[tuple[int, Node | _Group]] = []
+
+    def arrays_of(node: Node) -> set[str]:
+        return {name for name in node.inputs if specs[name].dims and name not in constants}
+
+    def has_room(group: _Group, node: Node) -> bool:
+        arrays = len(group.arrays - {node.outputs[0]} | arrays_of(node))
+        return len(group.members) < _MAX_INSTRUCTIONS and arrays <= _MAX_ARRAYS
+
+    def join(group: _Group, node: Node) -> None:
+        group.members.append(node)
+        group.arrays.discard(node.outputs[0])
+        group.arrays.update(arrays_of(node))
+        for name in node.inputs:
+            if name not in constants:
+                readers[name].add(group)
+
+    for position in reversed(range(len(nodes))):
+        node = nodes[position]
+        if not any(name in stored or name in readers for name in node.outputs):
+            continue
+        name, is_elementwise = node.outputs[0], OPS[node.op].elementwise
+        if is_elementwise and name not in stored:
+            groups = readers[name]
+            fits = len(groups) == 1 and next(iter(groups)).shape == specs[name].dims
+            if (fits or _widens(node, specs)) and all(has_room(group, node) for group in groups):
+                for group in groups:
+                    join(group, node)
+                continue
+        if is_elementwise or node.op in REDUCTIONS:
+            group = _Group(specs[name if is_elementwise else node.inputs[0]].sizes)
+            join(group, node)
+            steps.append((position, group))
+        else:
+            stored.update(node.inputs)
+            steps.append((position, node))
+    return [
+        (position, _fused_step(step, constants, specs) if isinstance(step, _Group) else step)
+        for position, step in reversed(steps)
+    ]
 
 
-def _fused_step(output: str, producers: Mapping[str, Node], specs: Mapping[str, Spec]) -> FusedStep:
-    reached = {output: None}
-    for name, node in reversed(list(producers.items())):
-        if name in reached:
-            reached.update(dict.fromkeys(node.inputs))
-    inputs = [name for name in reached if name not in producers]
-    members = [name for name in producers if name in reached]
-    constants = [name for name in members if producers[name].op == "full"]
-    computed = [name for name in members if producers[name].op != "full"]
-    register = {name: number for number, name in enumerate([*inputs, *constants, *computed])}
+def _widens(node: Node, specs: Mapping[str, Spec]) -> bool:
+    """Whether it is a cast that would be a waste to store: to a wider type, or of one number."""
+    if node.op != "astype":
+        return False
+    source, target = specs[node.inputs[0]], specs[node.outputs[0]]
+    is_wider = dtypes.NUMPY[target.dtype].itemsize > dtypes.NUMPY[source.dtype].itemsize
+    return is_wider or not source.dims
 
-    def instruction(name: str) -> Instruction:
-        operands = tuple(register[operand] for operand in producers[name].inputs)
-        return Instruction(producers[name].op, operands, specs[name].dtype)
+
+def _fused_step(
+    group: _Group, constants: Mapping[str, Node], specs: Mapping[str, Spec]
+) -> FusedStep:
+    root, members = group.members[0], group.members[::-1]
+    computed = {node.outputs[0] for node in members}
+    operands = [name for node in members for name in node.inputs if name not in computed]
+    inputs = [*dict.fromkeys(name for name in operands if name not in constants)]
+    # Each use of a constant has its own register, so that two being equal changes nothing.
+    uses = [name for name in operands if name in constants]
+    registers = {name: number for number, name in enumerate(inputs)}
+    kinds = [specs[name].dtype for name in (*inputs, *uses)]
+    scalar_registers = iter(range(len(inputs), len(kinds)))
+    instructions: list[Instruction] = []
+
+    def append(op: str, read: tuple[int, ...], dtype: str) -> int:
+        instructions.append(Instruction(op, read, dtype))
+        kinds.append(dtype)
+        return len(kinds) - 1
+
+    reduction, spec = None, specs[root.outputs[0]]
+    for node in members:
+        read = tuple(
+            next(scalar_registers) if n in constants else registers[n] for n in node.inputs
+        )
+        if node.op not in REDUCTIONS:
+            registers[node.outputs[0]] = append(node.op, read, specs[node.outputs[0]].dtype)
+            continue
+        reduction = _reduction(node, group.shape, spec.dtype)
+        [term] = read
+        for dtype in (spec.dtype, dtypes.name_of(reduction.start.dtype)):
+            if kinds[term] != dtype:
+                term = append("astype", (term,), dtype)
 
     fusion = Fusion(
         tuple(specs[name].dtype for name in inputs),
-        tuple(specs[name].dtype for name in constants),
-        tuple(map(instruction, computed)),
+        tuple(specs[name].dtype for name in uses),
+        tuple(instructions),
     )
     scalars = [
-        dtypes.store([producers[name].attrs["fill_value"]], specs[name].dtype).reshape(())
-        for name in constants
+        dtypes.store([constants[name].attrs["fill_value"]], specs[name].dtype).reshape(())
+        for name in uses
     ]
-    return FusedStep(fusion, inputs, scalars, [output])
+    return FusedStep(fusion, inputs, scalars, root.outputs[0], spec, reduction)
+
+
+def _reduction(node: Node, shape: tuple[int, ...], dtype: str) -> Reduction:
+    """Totals are kept in 64 bits, so the order of the terms hardly shows in a narrower result."""
+    is_float = dtype in FLOAT
+    if node.op in ("sum", "prod"):
+        start = dtypes.store([node.op == "prod"], "float64" if is_float else "int64")
+    else:
+        ends = (np.inf, -np.inf) if is_float else (np.iinfo(dtype).max, np.iinfo(dtype).min)
+        initial = ends[node.op == "max"] if node.attrs["initial"] is None else node.attrs["initial"]
+        start = dtypes.store([initial], dtype).astype(dtypes.compute_type(dtype))
+    kept = Spec.of(reduced_shape(shape, node.attrs["axis"]), dtype).sizes
+    return Reduction(node.op, start[0], shape, kept)

@@ -7,29 +7,28 @@ from opwire_kernels.device import Array
 from opwire_kernels.fusion.program import Fusion, storage_type
 from opwire_ops.dtypes import HostArray
 
-Access = Literal["contiguous", "constant", "strided"]
+Access = Literal["contiguous", "constant", "strided", "scalar"]
 
 
 class Loop(NamedTuple):
-    """Sizes, outermost first, and for each array its strides in elements."""
+    """Sizes, outermost first, and for each array its strides in elements.
+
+    Attributes:
+        accesses: How each array moves in the innermost loop. Kernels are compiled for this.
+    """
 
     sizes: list[int]
     strides: list[list[int]]
-
-    @property
-    def accesses(self) -> tuple[Access, ...]:
-        """How each array moves in the innermost loop. Kernels are compiled for this."""
-        steps = (strides[-1] for strides in self.strides)
-        return tuple("contiguous" if s == 1 else "strided" if s else "constant" for s in steps)
+    accesses: tuple[Access, ...]
 
 
-def plan_loop(out: Array, inputs: Sequence[Array]) -> Loop:
-    """The fewest loops that fill `out` from inputs that broadcast to it. `out` comes first."""
+def plan_loop(shape: Sequence[int], out: Array, inputs: Sequence[Array]) -> Loop:
+    """The fewest loops over `shape`, for arrays that broadcast to it. `out` comes first."""
     arrays = [out, *inputs]
     sizes: list[int] = []
     columns: list[list[int]] = []
-    for axis in range(-out.ndim, 0):
-        if (size := out.shape[axis]) == 1:
+    for axis in range(-len(shape), 0):
+        if (size := shape[axis]) == 1:
             continue
         column = [
             a.strides[axis] // a.itemsize if a.ndim >= -axis and a.shape[axis] > 1 else 0
@@ -41,8 +40,15 @@ def plan_loop(out: Array, inputs: Sequence[Array]) -> Loop:
         sizes.append(size)
         columns.append(column)
     if not sizes:
-        return Loop([1], [[1] for _ in arrays])
-    return Loop(sizes, [list(strides) for strides in zip(*columns)])
+        sizes, columns = [1], [[1] * len(arrays)]
+
+    def access(n: int, step: int) -> Access:
+        if n and not arrays[n].ndim:
+            return "scalar"
+        return "contiguous" if step == 1 else "strided" if step else "constant"
+
+    accesses = tuple(access(n, step) for n, step in enumerate(columns[-1]))
+    return Loop(sizes, [list(strides) for strides in zip(*columns)], accesses)
 
 
 def scalar_arguments(fusion: Fusion, scalars: Sequence[HostArray]) -> list[Any]:

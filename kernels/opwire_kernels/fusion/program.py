@@ -11,7 +11,7 @@ from opwire_ops.dtypes import FLOAT, HALF, INTEGER
 class Formula(NamedTuple):
     """One primitive, for whole NumPy arrays and for one element.
 
-    `source` is both Python and C++: cpu/scalar_math.py and cuda/source/prelude.cuh define the
+    `source` is both Python and C++: cpu/scalar_math.py and cuda/source/formulas.cuh define the
     same names. `wrapping` makes integer overflow defined.
     """
 
@@ -19,21 +19,69 @@ class Formula(NamedTuple):
     source: str
 
 
+def _power(x: Any, y: Any) -> Any:
+    if x.dtype.kind == "f":
+        return np.power(x, y)
+    # NumPy refuses a negative exponent. Only 1 and -1 then give anything but 0.
+    return np.power(x, np.where(y < 0, y & 1, y)) * ((y >= 0) | (x == 1) | (x == -1))
+
+
 FORMULAS = {
     "abs": Formula(np.abs, "magnitude({0})"),
     "negative": Formula(np.negative, "-wrapping({0})"),
+    "sign": Formula(np.sign, "choose({0} != {0}, {0}, ({0} > 0) - ({0} < 0))"),
+    "sqrt": Formula(np.sqrt, "sqrt({0})"),
     "exp": Formula(np.exp, "exp({0})"),
+    "expm1": Formula(np.expm1, "expm1({0})"),
+    "log": Formula(np.log, "log({0})"),
     "log1p": Formula(np.log1p, "log1p({0})"),
+    "sin": Formula(np.sin, "sin({0})"),
+    "cos": Formula(np.cos, "cos({0})"),
+    "tanh": Formula(np.tanh, "tanh({0})"),
+    "floor": Formula(np.floor, "floor({0})"),
+    "ceil": Formula(np.ceil, "ceil({0})"),
+    "round": Formula(np.rint, "rint({0})"),
+    "isnan": Formula(np.isnan, "{0} != {0}"),
+    "isinf": Formula(np.isinf, "({0} == {0}) & ({0} - {0} != 0)"),
+    "isfinite": Formula(np.isfinite, "{0} - {0} == 0"),
+    "logical_not": Formula(np.logical_not, "{0} == 0"),
+    "bitwise_invert": Formula(np.invert, "~{0}"),
     "add": Formula(np.add, "wrapping({0}) + wrapping({1})"),
     "subtract": Formula(np.subtract, "wrapping({0}) - wrapping({1})"),
     "multiply": Formula(np.multiply, "wrapping({0}) * wrapping({1})"),
     "divide": Formula(np.divide, "{0} / {1}"),
+    "floor_divide": Formula(np.floor_divide, "floored_quotient({0}, {1})"),
+    "remainder": Formula(np.remainder, "floored_remainder({0}, {1})"),
+    "pow": Formula(_power, "power({0}, {1})"),
     "maximum": Formula(np.maximum, "choose(({0} > {1}) | ({0} != {0}), {0}, {1})"),
+    "minimum": Formula(np.minimum, "choose(({0} < {1}) | ({0} != {0}), {0}, {1})"),
     "less": Formula(np.less, "{0} < {1}"),
     "less_equal": Formula(np.less_equal, "{0} <= {1}"),
+    "greater": Formula(np.greater, "{0} > {1}"),
+    "greater_equal": Formula(np.greater_equal, "{0} >= {1}"),
     "equal": Formula(np.equal, "{0} == {1}"),
     "not_equal": Formula(np.not_equal, "{0} != {1}"),
+    "logical_and": Formula(np.logical_and, "{0} & {1}"),
+    "logical_or": Formula(np.logical_or, "{0} | {1}"),
+    "logical_xor": Formula(np.logical_xor, "{0} ^ {1}"),
+    "bitwise_and": Formula(np.bitwise_and, "{0} & {1}"),
+    "bitwise_or": Formula(np.bitwise_or, "{0} | {1}"),
+    "bitwise_xor": Formula(np.bitwise_xor, "{0} ^ {1}"),
+    "bitwise_left_shift": Formula(
+        np.left_shift, "choose(wrapping({1}) < 64, wrapping({0}) << wrapping({1} & 63), 0)"
+    ),
+    "bitwise_right_shift": Formula(
+        np.right_shift, "int64({0}) >> choose(wrapping({1}) < 64, int64({1}), 63)"
+    ),
     "where": Formula(np.where, "choose({0} != 0, {1}, {2})"),
+}
+
+# Generated code combines two values with `fold_sum`, `fold_prod` and so on.
+REDUCTIONS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
 }
 
 

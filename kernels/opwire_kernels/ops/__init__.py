@@ -1,5 +1,31 @@
 """A kernel for each op with structure, shared by all devices, and its routines' plain forms."""
 
-from opwire_kernels.ops import ctc, masks, movement, pooling, reductions, search, unique
+from opwire_kernels.ops import (
+    creation,
+    ctc,
+    indexing,
+    lattices,
+    linalg,
+    masks,
+    movement,
+    pooling,
+    reductions,
+    search,
+    sorting,
+    unique,
+)
 
-__all__ = ["ctc", "masks", "movement", "pooling", "reductions", "search", "unique"]
+__all__ = [
+    "creation",
+    "ctc",
+    "indexing",
+    "lattices",
+    "linalg",
+    "masks",
+    "movement",
+    "pooling",
+    "reductions",
+    "search",
+    "sorting",
+    "unique",
+]

@@ -8,12 +8,10 @@ import numpy as np
 from opwire_kernels.device import Array, Device
 from opwire_kernels.fusion.evaluate import contiguous
 from opwire_kernels.kernel import Call, kernel
-from opwire_kernels.ops.indices import first_outside, refuse_index
+from opwire_kernels.ops.indices import check_labels, first_outside, on_host, refuse_index
 from opwire_kernels.routine import routine
 from opwire_ops import catalog
 from opwire_ops.dtypes import HostArray
-from opwire_ops.errors import InvalidArgument
-from opwire_ops.spec import format_dims
 
 
 class Batch(NamedTuple):
@@ -94,17 +92,6 @@ def _arrivals(emitted: HostArray, classes: HostArray) -> HostArray:
     return arrivals
 
 
-def _check_labels(label: HostArray, used: HostArray, classes: int, blank: int) -> None:
-    wrong = used & ((label < 0) | (label >= classes) | (label == blank))
-    if wrong.any():
-        index = np.argwhere(wrong)[0].tolist()
-        raise InvalidArgument(
-            f"label{format_dims(index)} is {label[tuple(index)]}, but a label must be in "
-            f"[0, {classes}) and not blank ({blank}). Check blank and the label lengths.",
-            "BAD_DATA",
-        )
-
-
 def _feasible_frames(frames: HostArray, labels: HostArray, starts: HostArray) -> HostArray:
     sequence = np.repeat(np.arange(len(frames)), np.diff(starts))
     repeats = (labels[1:] == labels[:-1]) & (sequence[1:] == sequence[:-1])
@@ -112,7 +99,7 @@ def _feasible_frames(frames: HostArray, labels: HostArray, starts: HostArray) ->
     return np.where(frames >= needed, frames, 0)
 
 
-@kernel(catalog.losses.warpctc)
+@kernel(catalog.sequences.warpctc)
 def warpctc(
     call: Call,
     logits: Array,
@@ -131,12 +118,9 @@ def warpctc(
     if not sequences:
         return [loss, grad]
 
-    def on_host(array: Array) -> HostArray:
-        return device.download(contiguous(device, array)).astype(np.int64)
-
-    label = on_host(label)
+    label = on_host(device, label)
     if logits_offsets is None:
-        frames, lengths = on_host(logits_length), on_host(labels_length)
+        frames, lengths = on_host(device, logits_length), on_host(device, labels_length)
         for name, given, limit, remedy in (
             ("logits_length", frames, longest + 1, "It counts frames, on axis 0 of logits."),
             ("labels_length", lengths, label.shape[1] + 1, "It counts entries in a row of label."),
@@ -149,7 +133,7 @@ def warpctc(
         used = np.ones(label.shape, bool)
         first_rows, row_step = np.array(logits_offsets[:-1]), 1
         frames, starts = np.diff(logits_offsets), np.array(label_offsets)
-    _check_labels(label, used, classes, blank)
+    check_labels(label, used, classes, blank)
 
     labels = label[used]
     frames = _feasible_frames(frames, labels, starts)

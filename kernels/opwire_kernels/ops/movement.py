@@ -1,16 +1,15 @@
 """Ops that only move elements. They are views, copies and fills."""
 
-import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 from opwire_kernels.device import Array, Device, dtype_of
 from opwire_kernels.fusion.evaluate import contiguous, copy, fill
 from opwire_kernels.kernel import Call, kernel
 from opwire_ops import catalog, dtypes
-from opwire_ops.catalog.assignment import target_shape
+from opwire_ops.catalog.assignment import aligned_shape
 from opwire_ops.dtypes import Scalar
+from opwire_ops.spec import Spec
 
 
 def _along(x: Array, axis: int, index: int | slice) -> Array:
@@ -34,21 +33,38 @@ def stretched(device: Device, x: Array, shape: Sequence[int]) -> Array:
     return x if x.shape == tuple(shape) else device.xp.broadcast_to(x, tuple(shape))
 
 
-@kernel(catalog.primitives.full)
-def full(call: Call, *, fill_value: Scalar, **_: object) -> list[Array]:
-    out = call.empty()
-    fill(call.device, out, fill_value)
-    return [out]
-
-
-@kernel(catalog.primitives.slice_)
+@kernel(catalog.slicing.slice_)
 def slice_(call: Call, x: Array, **slices: Sequence[int]) -> list[Array]:
     return [_region(x, **slices)]
 
 
-@kernel(catalog.layout.expand_as)
-def expand_as(call: Call, x: Array, y: Array) -> list[Array]:
-    return [stretched(call.device, x, y.shape)]
+@kernel(catalog.shaping.broadcast_to)
+def broadcast_to(call: Call, x: Array, *, shape: Sequence[int]) -> list[Array]:
+    return [stretched(call.device, x, shape)]
+
+
+@kernel(catalog.shaping.permute_dims)
+def permute_dims(call: Call, x: Array, *, axes: Sequence[int]) -> list[Array]:
+    return [x.transpose([axis % x.ndim for axis in axes])]
+
+
+@kernel(catalog.shaping.reshape)
+def reshape(call: Call, x: Array, _: Array, **__: object) -> list[Array]:
+    shape = call.outputs[0].sizes
+    if not x.size:
+        return [call.empty()]
+    # Dims of 1 come and go without a copy, whatever the strides are.
+    is_view = [size for size in x.shape if size != 1] == [size for size in shape if size != 1]
+    return [(x if is_view else contiguous(call.device, x)).reshape(shape)]
+
+
+@kernel(catalog.layout.concat)
+def concat(call: Call, *pieces: Array, axis: int) -> list[Array]:
+    out = call.empty()
+    cuts = pairwise(accumulate((piece.shape[axis] for piece in pieces), initial=0))
+    for piece, (start, stop) in zip(pieces, cuts):
+        copy(call.device, _along(out, axis, slice(start, stop)), piece)
+    return [out]
 
 
 @kernel(catalog.layout.split)
@@ -59,9 +75,10 @@ def split(call: Call, x: Array, *, axis: int, sections: object) -> list[Array]:
 
 @kernel(catalog.layout.unbind)
 def unbind(call: Call, x: Array, *, axis: int) -> list[Array]:
+    rows = call.device.xp.moveaxis(x, axis, 0)
     if all(call.wanted):  # One large copy beats a small one for each output.
-        x, axis = contiguous(call.device, call.device.xp.moveaxis(x, axis, 0)), 0
-    return [_along(x, axis, index) for index in range(x.shape[axis])]
+        rows = contiguous(call.device, rows)
+    return [rows[index, ...] for index in range(len(rows))]
 
 
 @kernel(catalog.layout.pad)
@@ -79,35 +96,27 @@ def pad(call: Call, x: Array, *, paddings: Sequence[int], pad_value: Scalar) -> 
     return [out]
 
 
-@kernel(catalog.assignment.set_value_with_tensor)
-def set_value_with_tensor(
-    call: Call,
-    x: Array,
-    values: Array,
-    *,
-    decrease_axes: Sequence[int],
-    none_axes: Sequence[int],
-    **slices: Sequence[int],
-) -> list[Array]:
+@kernel(catalog.slicing.slice_scatter)
+def slice_scatter(call: Call, x: Array, values: Array, **slices: Sequence[int]) -> list[Array]:
     out = call.empty()
     copy(call.device, out, x)
-    region = _region(out, **slices)
-    if region.size:
-        # The target and the region differ only in dims of 1, so their other dims pair up.
-        target = target_shape(region.shape, decrease_axes, none_axes)
-        aligned = [*[1] * len(target), *values.shape][values.ndim :]
-        given = (size for size, wanted in zip(aligned, target) if wanted != 1)
-        shape = [1 if size == 1 else next(given) for size in region.shape]
-        assert math.prod(shape) == values.size
-        copy(call.device, region, contiguous(call.device, values).reshape(shape))
+    copy(call.device, _region(out, **slices), values)
     return [out]
 
 
 @kernel(catalog.assignment.set_value)
 def set_value(
-    call: Call, x: Array, *, shape: Sequence[int], values: Sequence[Scalar], **region: Any
+    call: Call,
+    x: Array,
+    *,
+    shape: Sequence[int],
+    values: Sequence[Scalar],
+    decrease_axes: Sequence[int],
+    none_axes: Sequence[int],
+    **slices: Sequence[int],
 ) -> list[Array]:
     if not values:  # Only an empty region accepts no values.
         return [x]
-    data = call.device.upload(dtypes.store(values, dtype_of(x)).reshape(shape))
-    return set_value_with_tensor(call, x, data, **region)
+    aligned = Spec(aligned_shape(shape, x.ndim, decrease_axes, none_axes), x.dtype)
+    data = dtypes.store(values, aligned.dtype).reshape(aligned.sizes)
+    return slice_scatter(call, x, call.device.upload(data), **slices)

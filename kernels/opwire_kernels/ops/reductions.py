@@ -1,6 +1,4 @@
-"""Sums."""
-
-from collections.abc import Sequence
+"""The reductions that the fuser does not generate."""
 
 from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.fusion.evaluate import cast
@@ -9,17 +7,28 @@ from opwire_ops import catalog
 from opwire_ops.dtypes import FLOAT, compute_type
 
 
-@kernel(catalog.primitives.sum_)
-def sum_(call: Call, x: Array, *, axis: Sequence[int], **_: object) -> list[Array]:
-    device, [out] = call.device, call.outputs
-    device.check_room(out.sizes, "float64")
-    axes = tuple(axis) if axis and x.ndim else None
-    if dtype_of(x) == "bool" and axes is None:
-        total = device.xp.count_nonzero(x)
-    elif out.dtype in FLOAT:
-        # NumPy adds along an outer axis one by one, which float32 cannot do accurately.
-        terms = cast(device, cast(device, x, out.dtype), compute_type(out.dtype))
-        total = terms.sum(axes, dtype="float64")
-    else:
-        total = cast(device, x, out.dtype).sum(axes, dtype=out.dtype)
-    return [cast(device, device.xp.asarray(total), out.dtype).reshape(out.sizes)]
+def _position(call: Call, x: Array, method: str, axis: int | None) -> list[Array]:
+    device, [spec] = call.device, call.outputs
+    if not x.size:
+        return [call.empty()]
+    found = getattr(cast(device, x, compute_type(dtype_of(x))), method)(axis if x.ndim else None)
+    return [cast(device, device.xp.asarray(found), "int64").reshape(spec.sizes)]
+
+
+@kernel(catalog.reductions.argmin)
+def argmin(call: Call, x: Array, *, axis: int | None, keepdim: bool) -> list[Array]:
+    return _position(call, x, "argmin", axis)
+
+
+@kernel(catalog.reductions.argmax)
+def argmax(call: Call, x: Array, *, axis: int | None, keepdim: bool) -> list[Array]:
+    return _position(call, x, "argmax", axis)
+
+
+@kernel(catalog.reductions.cumulative_sum)
+def cumulative_sum(call: Call, x: Array, *, axis: int, **_: object) -> list[Array]:
+    device, [spec] = call.device, call.outputs
+    if not x.size:
+        return [call.empty()]
+    terms = cast(device, cast(device, x, spec.dtype), "float64" if spec.dtype in FLOAT else "int64")
+    return [cast(device, device.xp.cumsum(terms, axis), spec.dtype)]

@@ -17,6 +17,10 @@ from opwire_kernels.routine import routine
 from opwire_ops import catalog, dtypes
 
 
+def infinity_bits(dtype: str) -> int:
+    return int(bits_of(dtypes.store([math.inf], dtype))[0]) if dtype in dtypes.FLOAT else 0
+
+
 def order_keys(items: Array, infinity: int) -> Array:
     """Integers in the order of the items. The zeros tie, and so do the NaNs, at the top."""
     if not infinity:
@@ -78,9 +82,7 @@ def _group(
         items = bits_of(contiguous(device, slices)).reshape(count, width)
     else:  # Slices with no elements are all equal.
         items = device.zeros((count, 1), "int32")
-    infinity = 0
-    if width and dtype_of(x) in dtypes.FLOAT:
-        infinity = int(bits_of(dtypes.store([math.inf], dtype_of(x)))[0])
+    infinity = infinity_bits(dtype_of(x)) if width else 0
 
     order = stable_order(device, items, infinity) if sort else None
     if order is not None:

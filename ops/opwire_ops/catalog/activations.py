@@ -1,14 +1,26 @@
 """Elementwise composites. Their kernels are generated from the decompositions here."""
 
-from opwire_ops.builder import Value
-from opwire_ops.catalog.elementwise import abs_, exp, less, where
-from opwire_ops.catalog.primitives import slice_
-from opwire_ops.dtypes import FLOAT, compute_type
+from opwire_ops.attributes import Attr
+from opwire_ops.catalog import elementwise
+from opwire_ops.catalog.elementwise import (
+    abs_,
+    binary,
+    exp,
+    expm1,
+    isfinite,
+    isnan,
+    less_equal,
+    unary,
+    where,
+)
+from opwire_ops.catalog.layout import split_with_num
+from opwire_ops.dtypes import FLOAT, NUMBER
 from opwire_ops.op import Mixing, Op
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import equal
+from opwire_ops.value import Value
 
 lerp = Op(
     "lerp",
@@ -35,8 +47,14 @@ def lerp_shape(ctx: ShapeContext, x: Spec, y: Spec, weight: Spec) -> Spec:
 
 @lerp.decomposition
 def lerp_parts(x: Value, y: Value, weight: Value) -> Value:
-    start, end, share = (each.astype(compute_type(x.spec.dtype)) for each in (x, y, weight))
-    return (start + share * (end - start)).astype(x.spec.dtype)
+    start, end, share = x.widened(), y.widened(), weight.widened()
+    return (start + share * (end - start)).astype(x.dtype)
+
+
+@lerp.gradient
+def lerp_gradient(g: Value, out: Value, x: Value, y: Value, weight: Value) -> list[Value]:
+    g, share = g.widened(), weight.widened()
+    return [g * (1 - share), g * share, g * (y.widened() - x.widened())]
 
 
 swiglu = Op(
@@ -67,16 +85,88 @@ def swiglu_shape(ctx: ShapeContext, x: Spec, y: Spec | None) -> Spec:
     return Spec.of((*x.shape[:-1], x.shape[-1] // 2), x.dtype)
 
 
-def sigmoid(x: Value) -> Value:
-    small = exp(-abs_(x))  # Never overflows.
-    return where(less(x, 0), small, 1) / (small + 1)
-
-
 @swiglu.decomposition
 def swiglu_parts(x: Value, y: Value | None) -> Value:
-    dtype = x.spec.dtype
-    if y is None:
-        half = x.spec.shape[-1] // 2
-        x, y = (slice_(x, axes=[-1], starts=[at], ends=[at + half]) for at in (0, half))
-    a, b = x.astype(compute_type(dtype)), y.astype(compute_type(dtype))
-    return (a * sigmoid(a) * b).astype(dtype)
+    a, b = (x, y) if y else split_with_num.outputs(x, num=2, axis=-1)
+    return (swish(a.widened()) * b.widened()).astype(x.dtype)
+
+
+def _activation(name: str, doc: str, *attrs: Attr) -> Op:
+    return unary(name, doc, FLOAT, attrs=attrs, primitive=False)
+
+
+sigmoid = _activation("sigmoid", "`1 / (1 + exp(-x))`, computed without overflow.")
+
+
+@sigmoid.decomposition
+def sigmoid_parts(x: Value) -> Value:
+    wide = x.widened()
+    small = exp(-abs_(wide))
+    return (where(wide < 0, small, 1) / (small + 1)).astype(x.dtype)
+
+
+sigmoid.gradient(lambda g, out, x: [g * out * (1 - out)])
+
+swish = _activation("swish", "`x * sigmoid(x)`.")
+
+
+@swish.decomposition
+def swish_parts(x: Value) -> Value:
+    wide = x.widened()
+    return (wide * sigmoid(wide)).astype(x.dtype)
+
+
+relu = _activation("relu", "`x` where it is positive, and 0 elsewhere. NaN stays NaN.")
+relu.decomposition(lambda x: where(less_equal(x, 0), 0, x))
+
+elu = _activation(
+    "elu",
+    "`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.",
+    Attr("alpha", "scalar", "The depth of the negative side.", 1.0),
+)
+
+
+@elu.decomposition
+def elu_parts(x: Value, *, alpha: float) -> Value:
+    wide = x.widened()
+    is_positive = wide > 0
+    # An overflow on the side that is not taken would still make the gradient NaN.
+    return where(is_positive, wide, expm1(where(is_positive, 0, wide)) * alpha).astype(x.dtype)
+
+
+leaky_relu = _activation(
+    "leaky_relu",
+    "`x` where it is positive, and `negative_slope * x` elsewhere.",
+    Attr("negative_slope", "scalar", "Any slope.", 0.01),
+)
+
+
+@leaky_relu.decomposition
+def leaky_relu_parts(x: Value, *, negative_slope: float) -> Value:
+    wide = x.widened()
+    return where(wide > 0, wide, wide * negative_slope).astype(x.dtype)
+
+
+square = unary("square", "`x * x`.", NUMBER, primitive=False)
+square.decomposition(lambda x: x * x)
+
+isclose = binary(
+    "isclose",
+    "Whether `abs(x - y) <= atol + rtol * abs(y)`.\n\nAn infinity is close only to itself.",
+    FLOAT,
+    "bool",
+    attrs=[
+        Attr("rtol", "scalar", "The relative tolerance.", 1e-5),
+        Attr("atol", "scalar", "The absolute tolerance.", 1e-8),
+        Attr("equal_nan", "bool", "Count NaN as close to NaN.", False),
+    ],
+    primitive=False,
+)
+
+
+@isclose.decomposition
+def isclose_parts(x: Value, y: Value, *, rtol: float, atol: float, equal_nan: bool) -> Value:
+    x, y = x.astype("float64"), y.astype("float64")
+    near = less_equal(abs_(x - y), abs_(y) * rtol + atol) & isfinite(x) & isfinite(y)
+    close = near | elementwise.equal(x, y)
+    return close | (isnan(x) & isnan(y)) if equal_nan else close

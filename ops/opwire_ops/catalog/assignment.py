@@ -12,6 +12,7 @@ from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
 from opwire_ops.spec import MAX_RANK, Spec, format_dims
 from opwire_ops.symbolic import Dim
+from opwire_ops.value import Value
 
 _MAX_RANK_OF_X = 6
 
@@ -97,6 +98,29 @@ def set_value_with_tensor_shape(
     return Spec.of(x.shape, x.dtype)
 
 
+def aligned_shape(
+    shape: Sequence[Dim], rank: int, decrease_axes: Sequence[int], none_axes: Sequence[int]
+) -> list[Dim]:
+    """The checked shape of new data, with one dim for each of the region's `rank` axes."""
+    # Axis `n` stands in the target as `n + 2`, apart from the 1s of `none_axes`.
+    target = target_shape(range(2, rank + 2), decrease_axes, none_axes)
+    sizes = dict(zip(reversed(target), reversed(shape)))
+    return [sizes.get(axis + 2, 1) for axis in range(rank)]
+
+
+@set_value_with_tensor.decomposition
+def set_value_with_tensor_parts(
+    x: Value,
+    values: Value,
+    *,
+    decrease_axes: Sequence[int],
+    none_axes: Sequence[int],
+    **slices: Sequence[int],
+) -> Value:
+    aligned = values.reshape(aligned_shape(values.shape, x.rank, decrease_axes, none_axes))
+    return slicing.slice_scatter(x, aligned, **slices)
+
+
 set_value = Op(
     "set_value",
     """A copy of `x` with a region overwritten by listed numbers.
@@ -127,3 +151,9 @@ def set_value_shape(
     ctx.require_attr(len(values) == count, requirement, len(values))
     ctx.require_fit(values, x.dtype, "values")
     return set_value_with_tensor_shape(ctx, x, Spec.of(shape, x.dtype), **region)
+
+
+@set_value.gradient
+def set_value_gradient(g: Value, out: Value, x: Value, **attrs: Any) -> list[Value]:
+    region = {name: attrs[name] for name in ("axes", "starts", "ends", "steps")}
+    return [slicing.slice_scatter(g, 0, **region)]

@@ -1,37 +1,22 @@
-"""Ops that move elements without computing on them."""
+"""Ops that join tensors, cut them up, or add borders."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from opwire_ops.attributes import Attr
+from opwire_ops.catalog.indexing import with_dim
+from opwire_ops.catalog.shaping import expand_dims
+from opwire_ops.catalog.slicing import along, slice_, slice_scatter
 from opwire_ops.dtypes import ANY, Scalar
 from opwire_ops.op import Op
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import at_least
+from opwire_ops.symbolic import Dim, at_least, equal
+from opwire_ops.value import Value
 
 # An empty tensor can claim any length for free, but each output costs time and memory.
 MAX_OUTPUTS = 2**18
-
-expand_as = Op(
-    "expand_as",
-    """`x` stretched to the shape of `y`.
-
-    Counting from the last, each dim of `x` is 1 or equals its partner.
-    """,
-    inputs=[
-        Input("x", ANY, "The tensor to repeat."),
-        Input("y", ANY, "Only its shape is used.", own_dtype=True),
-    ],
-    outputs=[Output("out", "Has the shape of `y` and the dtype of `x`.")],
-)
-
-
-@expand_as.shape
-def expand_as_shape(ctx: ShapeContext, x: Spec, y: Spec) -> Spec:
-    ctx.stretch(x.shape, y.shape, "x")
-    return Spec.of(y.shape, x.dtype)
-
 
 pad = Op(
     "pad",
@@ -51,6 +36,12 @@ pad = Op(
 )
 
 
+def _padded(shape: Sequence[Dim], paddings: Sequence[int]) -> list[Dim]:
+    return [
+        before + dim + after for before, dim, after in zip(paddings[::2], shape, paddings[1::2])
+    ]
+
+
 @pad.shape
 def pad_shape(ctx: ShapeContext, x: Spec, *, paddings: Sequence[int], pad_value: Scalar) -> Spec:
     ctx.require(
@@ -60,9 +51,72 @@ def pad_shape(ctx: ShapeContext, x: Spec, *, paddings: Sequence[int], pad_value:
     )
     ctx.require_attr(min(paddings, default=0) >= 0, "paddings must be at least 0", paddings)
     ctx.require_fit([pad_value], x.dtype, "pad_value")
-    borders = zip(paddings[::2], x.shape, paddings[1::2])
-    return Spec.of((before + dim + after for before, dim, after in borders), x.dtype)
+    return Spec.of(_padded(x.shape, paddings), x.dtype)
 
+
+def _interior(x: Value, paddings: Sequence[int]) -> dict[str, Sequence[Dim]]:
+    ends = [before + dim for before, dim in zip(paddings[::2], x.shape)]
+    return {"axes": range(x.rank), "starts": paddings[::2], "ends": ends}
+
+
+@pad.decomposition
+def pad_parts(x: Value, *, paddings: Sequence[int], pad_value: Scalar) -> Value:
+    border = x.builder.full(_padded(x.shape, paddings), pad_value, x.dtype)
+    return slice_scatter(border, x, **_interior(x, paddings))
+
+
+pad.gradient(lambda g, out, x, paddings, **_: [slice_(g, **_interior(x, paddings))])
+
+concat = Op(
+    "concat",
+    "Tensors joined along an existing axis.",
+    inputs=[Input("x", ANY, "One or more, whose other dims are equal.", variadic=True)],
+    attrs=[Attr("axis", "int", "The axis to join along.", 0)],
+    outputs=[Output("out", "Its size along the axis is the sum of theirs.")],
+)
+
+
+@concat.shape
+def concat_shape(ctx: ShapeContext, first: Spec, *others: Spec, axis: int) -> Spec:
+    axis, shape = ctx.axis(axis, first.rank), first.shape
+    requirement = f"the inputs must agree in rank and in all dims but axis {axis}"
+    for other in others:
+        ctx.require(other.rank == first.rank, requirement)
+        rest = ctx.same_shape(with_dim(shape, axis, 0), with_dim(other.shape, axis, 0), requirement)
+        shape = with_dim(rest, axis, shape[axis] + other.shape[axis])
+    return Spec.of(shape, first.dtype)
+
+
+@concat.gradient
+def concat_gradient(g: Value, out: Value, *pieces: Value, axis: int) -> list[Value]:
+    cuts = accumulate((piece.shape[axis] for piece in pieces), initial=0)
+    parts = (along(g, axis, start, end) for start, end in pairwise(cuts))
+    return [part.reshape(piece.shape) for part, piece in zip(parts, pieces)]
+
+
+stack = Op(
+    "stack",
+    "Tensors joined along a new axis.",
+    inputs=[Input("x", ANY, "One or more, of the same shape.", variadic=True)],
+    attrs=[Attr("axis", "int", "The place of the new axis in the result.", 0)],
+    outputs=[Output("out", "The new dim is the number of inputs.")],
+)
+
+
+@stack.shape
+def stack_shape(ctx: ShapeContext, first: Spec, *others: Spec, axis: int) -> Spec:
+    axis, shape = ctx.axis(axis, first.rank + 1), first.shape
+    for other in others:
+        shape = ctx.same_shape(shape, other.shape, "the inputs must have the same shape")
+    return Spec.of((*shape[:axis], 1 + len(others), *shape[axis:]), first.dtype)
+
+
+@stack.decomposition
+def stack_parts(*pieces: Value, axis: int) -> Value:
+    return concat(*(expand_dims(piece, axis=axis) for piece in pieces), axis=axis)
+
+
+stack.gradient(lambda g, out, *pieces, axis: unbind.outputs(g, axis=axis))
 
 split = Op(
     "split",
@@ -104,7 +158,55 @@ def split_shape(ctx: ShapeContext, x: Spec, *, sections: Sequence[int], axis: in
     return [Spec.of((*before, size - listed if s < 0 else s, *after), x.dtype) for s in sections]
 
 
-unbind = Op(
+@split.decomposition
+def split_parts(x: Value, *, sections: Sequence[int], axis: int) -> list[Value]:
+    rest = x.shape[axis] - sum(section for section in sections if section > 0)
+    cuts = accumulate((rest if section < 0 else section for section in sections), initial=0)
+    pieces = ((along(x, axis, start, end), end - start) for start, end in pairwise(cuts))
+    return [piece.reshape(with_dim(x.shape, axis, size)) for piece, size in pieces]
+
+
+split_with_num = Op(
+    "split_with_num",
+    "`x` cut along an axis into equal pieces.",
+    inputs=[Input("x", ANY, "The tensor to cut.")],
+    attrs=[
+        Attr("num", "int", "The number of pieces. It must divide the axis.", required=True),
+        Attr("axis", "int", "The axis to cut along.", 0),
+    ],
+    outputs=[Output("out", "`num` pieces.")],
+    variadic=True,
+)
+
+
+@split_with_num.shape
+def split_with_num_shape(ctx: ShapeContext, x: Spec, *, num: int, axis: int) -> list[Spec]:
+    size = x.shape[ctx.axis(axis, x.rank)]
+    ctx.require_attr(1 <= num <= MAX_OUTPUTS, f"num must be from 1 to {MAX_OUTPUTS}", num)
+    ctx.require(equal(size % num, 0), f"num ({num}) must divide axis {axis}")
+    return [Spec.of(with_dim(x.shape, axis, size // num), x.dtype)] * num
+
+
+@split_with_num.decomposition
+def split_with_num_parts(x: Value, *, num: int, axis: int) -> list[Value]:
+    size = x.shape[axis] // num
+    pieces = (along(x, axis, n * size, (n + 1) * size) for n in range(num))
+    return [piece.reshape(with_dim(x.shape, axis, size)) for piece in pieces]
+
+
+def _or_zeros(cotangents: Sequence[Value | None], outputs: Sequence[Value]) -> list[Value]:
+    return [g or out.zeros_like() for g, out in zip(cotangents, outputs)]
+
+
+@split.gradient
+@split_with_num.gradient
+def split_gradient(
+    g: list[Value | None], out: list[Value], x: Value, *, axis: int, **_: object
+) -> list[Value]:
+    return [concat(*_or_zeros(g, out), axis=axis).reshape(x.shape)]
+
+
+unbind: Op = Op(
     "unbind",
     """The slices of `input` along an axis, each without that axis.
 
@@ -127,3 +229,13 @@ def unbind_shape(ctx: ShapeContext, input: Spec, *, axis: int) -> list[Spec]:
         "Use split to take fewer, larger pieces.",
     )
     return [Spec.of(input.shape[:axis] + input.shape[axis + 1 :], input.dtype)] * count
+
+
+@unbind.decomposition
+def unbind_parts(input: Value, *, axis: int) -> list[Value]:
+    count = input.builder.resolve(input.shape[axis])
+    assert isinstance(count, int)
+    return [along(input, axis, n, n + 1).reshape(with_dim(input.shape, axis)) for n in range(count)]
+
+
+unbind.gradient(lambda g, out, input, axis: [stack(*_or_zeros(g, out), axis=axis)])

@@ -1,13 +1,18 @@
 """Ops that make masks or apply them."""
 
 from opwire_ops.attributes import Attr
+from opwire_ops.catalog.elementwise import where
+from opwire_ops.catalog.indexing import take
+from opwire_ops.catalog.layout import pad
+from opwire_ops.catalog.reductions import cumulative_sum
 from opwire_ops.dtypes import ANY, BOOL, INDEX, WIDE
-from opwire_ops.op import Op
+from opwire_ops.op import Op, no_gradients
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import maximum
 from opwire_ops.symbolic.dims import product
+from opwire_ops.value import Value
 
 
 def _size_tensor(attr: str) -> Input:
@@ -45,6 +50,8 @@ def sequence_mask_shape(
         width = ctx.fresh("the largest length in x")
     return Spec.of((*x.shape, width), out_dtype)
 
+
+sequence_mask.gradient(no_gradients)
 
 one_hot = Op(
     "one_hot",
@@ -88,3 +95,12 @@ masked_select = Op(
 def masked_select_shape(ctx: ShapeContext, x: Spec, mask: Spec) -> Spec:
     count = product(ctx.broadcast(x, mask))
     return Spec.of([ctx.fresh("the number of selected elements", upper=count)], x.dtype)
+
+
+@masked_select.gradient
+def masked_select_gradient(g: Value, out: Value, x: Value, mask: Value) -> list[Value]:
+    shape = where(mask, x, x).shape
+    chosen = mask.broadcast_to(shape).reshape([product(shape)])
+    # Each chosen element reads its own place, counted from 1. The others read a zero in front.
+    places = where(chosen, cumulative_sum(chosen), 0)
+    return [take(pad(g, paddings=(1, 0)), places).reshape(shape)]

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from opwire_ops.attributes import Attr
+from opwire_ops.catalog.indexing import take_along_axis
 from opwire_ops.dtypes import INDEX, WIDE
 from opwire_ops.op import Op
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import at_least
+from opwire_ops.symbolic.dims import product
+from opwire_ops.value import Value
 
 unpool3d = Op(
     "unpool3d",
@@ -65,3 +68,9 @@ def unpool3d_shape(
         requirement = f"the derived size of axis {axis}, {size}, must be at least 1"
         ctx.require(at_least(size, 1), requirement, "Use less padding, or give output_size.")
     return Spec.of((*shape[:2], *sizes), x.dtype)
+
+
+@unpool3d.gradient
+def unpool3d_gradient(g: Value, out: Value, x: Value, indices: Value, **_: object) -> list[Value]:
+    volumes, places = (v.reshape((*g.shape[:2], product(v.shape[2:]))) for v in (g, indices))
+    return [take_along_axis(volumes, places).reshape(x.shape)]

@@ -7,6 +7,7 @@ express. A size with no symbol in it is always a plain ``int``.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, Union
 
@@ -112,9 +113,13 @@ class Expr:
         return hash(self.key)
 
     def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
         return _polynomial([*_terms(self), *_terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
         left, right = _terms(self), _terms(other)
         if len(left) * len(right) > MAX_LENGTH:
             raise TooComplex
@@ -133,13 +138,13 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return floor_divide(self, other)
+        return floor_divide(self, other) if isinstance(other, int | Expr) else NotImplemented
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return floor_divide(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return remainder(self, other)
+        return remainder(self, other) if isinstance(other, int | Expr) else NotImplemented
 
     def __rmod__(self, other: Dim) -> Dim:
         return remainder(other, self)
@@ -258,6 +263,22 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
     if b > INT64_MAX:
         raise TooComplex
     return whole + _operation("//", rest, b)
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """``a / b``, if `b` is a single term that divides every term of `a`."""
+    divisor = [term for term in _terms(b) if term[1]]
+    if len(divisor) != 1:
+        return None
+    [(factors, scale)] = divisor
+    quotient = []
+    for monomial, c in _terms(a):
+        rest = Counter(monomial)
+        rest.subtract(factors)
+        if c and (c % scale or min(rest.values(), default=0) < 0):
+            return None
+        quotient.append((tuple(rest.elements()), c // scale))
+    return _polynomial(quotient)
 
 
 def remainder(a: Dim, b: Dim) -> Dim:

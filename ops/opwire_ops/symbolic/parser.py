@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from opwire_ops.dtypes import INT64_MAX
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.symbolic import postfix
 from opwire_ops.symbolic.conditions import Condition
@@ -105,7 +106,7 @@ def parse_condition(text: str) -> Condition:
 
 def as_dim(value: object) -> Dim:
     """A size from an integer, a name or an expression."""
-    if isinstance(value, Expr):
+    if isinstance(value, Expr) or (type(value) is int and abs(value) <= INT64_MAX):
         return value
     if isinstance(value, str):
         return parse_dim(value)

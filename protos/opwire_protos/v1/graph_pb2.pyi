@@ -185,6 +185,36 @@ class NamedSpec(_message.Message):
 Global___NamedSpec: _TypeAlias = NamedSpec  # noqa: Y015
 
 @_typing.final
+class NamedSize(_message.Message):
+    """A symbol that stands for a dim which depends on data, so that attributes can use that dim."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    AXIS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The symbol."""
+    value: _builtins.str
+    """The value that has the dim. It comes before every node that uses the symbol."""
+    axis: _builtins.int
+    """The dim's axis."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        value: _builtins.str = ...,
+        axis: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["axis", b"axis", "name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NamedSize: _TypeAlias = NamedSize  # noqa: Y015
+
+@_typing.final
 class Graph(_message.Message):
     """A computation. It is a flat list, so its size is not bound by protobuf's limit on nesting."""
 
@@ -193,6 +223,7 @@ class Graph(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    SIZES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___NamedSpec]:
         """What it takes."""
@@ -205,16 +236,21 @@ class Graph(_message.Message):
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the values that it gives."""
 
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NamedSize]:
+        """The symbols in attributes that do not come from the inputs' dims."""
+
     def __init__(
         self,
         *,
         inputs: _abc.Iterable[Global___NamedSpec] | None = ...,
         nodes: _abc.Iterable[Global___Node] | None = ...,
         outputs: _abc.Iterable[_builtins.str] | None = ...,
+        sizes: _abc.Iterable[Global___NamedSize] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "nodes", b"nodes", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "nodes", b"nodes", "outputs", b"outputs", "sizes", b"sizes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

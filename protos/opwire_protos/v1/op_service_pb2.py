@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from opwire_protos.v1 import graph_pb2 as opwire_dot_v1_dot_graph__pb2
+from opwire_protos.v1 import session_pb2 as opwire_dot_v1_dot_session__pb2
 from opwire_protos.v1 import tensor_pb2 as opwire_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aopwire/v1/op_service.proto\x12\topwire.v1\x1a\x15opwire/v1/graph.proto\x1a\x16opwire/v1/tensor.proto\"\xe8\x01\n\x0e\x45xecuteRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12!\n\x06inputs\x18\x02 \x03(\x0b\x32\x11.opwire.v1.Tensor\x12=\n\nattributes\x18\x03 \x03(\x0b\x32).opwire.v1.ExecuteRequest.AttributesEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\r\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.opwire.v1.Attribute:\x02\x38\x01\"E\n\x0f\x45xecuteResponse\x12\"\n\x07outputs\x18\x01 \x03(\x0b\x32\x11.opwire.v1.Tensor\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"b\n\x0cGraphRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\x12!\n\x06inputs\x18\x02 \x03(\x0b\x32\x11.opwire.v1.Tensor\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\"}\n\nRunRequest\x12,\n\x07\x65xecute\x18\x01 \x01(\x0b\x32\x19.opwire.v1.ExecuteRequestH\x00\x12(\n\x05graph\x18\x02 \x01(\x0b\x32\x17.opwire.v1.GraphRequestH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\x06\n\x04kind\"T\n\x0bRunResponse\x12,\n\x06result\x18\x01 \x01(\x0b\x32\x1a.opwire.v1.ExecuteResponseH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x42\x06\n\x04kind\"\x10\n\x0eListOpsRequest\"6\n\x0fListOpsResponse\x12#\n\x03ops\x18\x01 \x03(\x0b\x32\x16.opwire.v1.OpSignature\"\x80\x04\n\x0bOpSignature\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12,\n\x06inputs\x18\x03 \x03(\x0b\x32\x1c.opwire.v1.OpSignature.Input\x12/\n\nattributes\x18\x04 \x03(\x0b\x32\x1b.opwire.v1.OpSignature.Attr\x12.\n\x07outputs\x18\x05 \x03(\x0b\x32\x1d.opwire.v1.OpSignature.Output\x12\x10\n\x08variadic\x18\x06 \x01(\x08\x1a}\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12#\n\x06\x64types\x18\x03 \x03(\x0e\x32\x13.opwire.v1.DataType\x12\x10\n\x08optional\x18\x04 \x01(\x08\x12\x11\n\town_dtype\x18\x05 \x01(\x08\x12\x0f\n\x07is_size\x18\x06 \x01(\x08\x1a\x90\x01\n\x04\x41ttr\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0f\n\x07is_list\x18\x04 \x01(\x08\x12\x10\n\x08required\x18\x05 \x01(\x08\x12+\n\rdefault_value\x18\x06 \x01(\x0b\x32\x14.opwire.v1.Attribute\x12\x0f\n\x07\x63hoices\x18\x07 \x03(\t\x1a#\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\"\"\n\x10GetStatusRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"f\n\x11GetStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x02 \x01(\x01\x12(\n\x07workers\x18\x03 \x03(\x0b\x32\x17.opwire.v1.WorkerStatus\"\x93\x01\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\x0b\n\x03pid\x18\x04 \x01(\x03\x12\x17\n\x0f\x61\x63tive_requests\x18\x05 \x01(\r\x12\x19\n\x11\x66inished_requests\x18\x06 \x01(\x04\x12\x10\n\x08restarts\x18\x07 \x01(\r2\xa0\x02\n\tOpService\x12\x45\n\x07\x45xecute\x12\x19.opwire.v1.ExecuteRequest\x1a\x1a.opwire.v1.ExecuteResponse\"\x03\x90\x02\x01\x12\x38\n\x03Run\x12\x15.opwire.v1.RunRequest\x1a\x16.opwire.v1.RunResponse(\x01\x30\x01\x12\x45\n\x07ListOps\x12\x19.opwire.v1.ListOpsRequest\x1a\x1a.opwire.v1.ListOpsResponse\"\x03\x90\x02\x01\x12K\n\tGetStatus\x12\x1b.opwire.v1.GetStatusRequest\x1a\x1c.opwire.v1.GetStatusResponse\"\x03\x90\x02\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aopwire/v1/op_service.proto\x12\topwire.v1\x1a\x15opwire/v1/graph.proto\x1a\x17opwire/v1/session.proto\x1a\x16opwire/v1/tensor.proto\"\xe8\x01\n\x0e\x45xecuteRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12!\n\x06inputs\x18\x02 \x03(\x0b\x32\x11.opwire.v1.Tensor\x12=\n\nattributes\x18\x03 \x03(\x0b\x32).opwire.v1.ExecuteRequest.AttributesEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\r\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.opwire.v1.Attribute:\x02\x38\x01\"E\n\x0f\x45xecuteResponse\x12\"\n\x07outputs\x18\x01 \x03(\x0b\x32\x11.opwire.v1.Tensor\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"b\n\x0cGraphRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\x12!\n\x06inputs\x18\x02 \x03(\x0b\x32\x11.opwire.v1.Tensor\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\"\xad\x01\n\nRunRequest\x12,\n\x07\x65xecute\x18\x01 \x01(\x0b\x32\x19.opwire.v1.ExecuteRequestH\x00\x12(\n\x05graph\x18\x02 \x01(\x0b\x32\x17.opwire.v1.GraphRequestH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x12.\n\x08\x65valuate\x18\x04 \x01(\x0b\x32\x1a.opwire.v1.EvaluateRequestH\x00\x42\x06\n\x04kind\"\x86\x01\n\x0bRunResponse\x12,\n\x06result\x18\x01 \x01(\x0b\x32\x1a.opwire.v1.ExecuteResponseH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x12\x30\n\tevaluated\x18\x04 \x01(\x0b\x32\x1b.opwire.v1.EvaluateResponseH\x00\x42\x06\n\x04kind\"\x10\n\x0eListOpsRequest\"6\n\x0fListOpsResponse\x12#\n\x03ops\x18\x01 \x03(\x0b\x32\x16.opwire.v1.OpSignature\"\x93\x04\n\x0bOpSignature\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12,\n\x06inputs\x18\x03 \x03(\x0b\x32\x1c.opwire.v1.OpSignature.Input\x12/\n\nattributes\x18\x04 \x03(\x0b\x32\x1b.opwire.v1.OpSignature.Attr\x12.\n\x07outputs\x18\x05 \x03(\x0b\x32\x1d.opwire.v1.OpSignature.Output\x12\x10\n\x08variadic\x18\x06 \x01(\x08\x1a\x8f\x01\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12#\n\x06\x64types\x18\x03 \x03(\x0e\x32\x13.opwire.v1.DataType\x12\x10\n\x08optional\x18\x04 \x01(\x08\x12\x11\n\town_dtype\x18\x05 \x01(\x08\x12\x0f\n\x07is_size\x18\x06 \x01(\x08\x12\x10\n\x08variadic\x18\x07 \x01(\x08\x1a\x90\x01\n\x04\x41ttr\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0f\n\x07is_list\x18\x04 \x01(\x08\x12\x10\n\x08required\x18\x05 \x01(\x08\x12+\n\rdefault_value\x18\x06 \x01(\x0b\x32\x14.opwire.v1.Attribute\x12\x0f\n\x07\x63hoices\x18\x07 \x03(\t\x1a#\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03\x64oc\x18\x02 \x01(\t\"\"\n\x10GetStatusRequest\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"v\n\x11GetStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x02 \x01(\x01\x12(\n\x07workers\x18\x03 \x03(\x0b\x32\x17.opwire.v1.WorkerStatus\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\"\xe3\x01\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\x0b\n\x03pid\x18\x04 \x01(\x03\x12\x17\n\x0f\x61\x63tive_requests\x18\x05 \x01(\r\x12\x19\n\x11\x66inished_requests\x18\x06 \x01(\x04\x12\x10\n\x08restarts\x18\x07 \x01(\r\x12\x10\n\x08sessions\x18\x08 \x01(\r\x12\x0e\n\x06\x61rrays\x18\t \x01(\x04\x12\x16\n\x0eresident_bytes\x18\n \x01(\x04\x12\x14\n\x0c\x63\x61\x63hed_plans\x18\x0b \x01(\r2\xf6\x02\n\tOpService\x12\x45\n\x07\x45xecute\x12\x19.opwire.v1.ExecuteRequest\x1a\x1a.opwire.v1.ExecuteResponse\"\x03\x90\x02\x01\x12\x38\n\x03Run\x12\x15.opwire.v1.RunRequest\x1a\x16.opwire.v1.RunResponse(\x01\x30\x01\x12T\n\x0cRenewSession\x12\x1e.opwire.v1.RenewSessionRequest\x1a\x1f.opwire.v1.RenewSessionResponse\"\x03\x90\x02\x02\x12\x45\n\x07ListOps\x12\x19.opwire.v1.ListOpsRequest\x1a\x1a.opwire.v1.ListOpsResponse\"\x03\x90\x02\x01\x12K\n\tGetStatus\x12\x1b.opwire.v1.GetStatusRequest\x1a\x1c.opwire.v1.GetStatusResponse\"\x03\x90\x02\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,40 +38,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXECUTEREQUEST_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_OPSERVICE'].methods_by_name['Execute']._loaded_options = None
   _globals['_OPSERVICE'].methods_by_name['Execute']._serialized_options = b'\220\002\001'
+  _globals['_OPSERVICE'].methods_by_name['RenewSession']._loaded_options = None
+  _globals['_OPSERVICE'].methods_by_name['RenewSession']._serialized_options = b'\220\002\002'
   _globals['_OPSERVICE'].methods_by_name['ListOps']._loaded_options = None
   _globals['_OPSERVICE'].methods_by_name['ListOps']._serialized_options = b'\220\002\001'
   _globals['_OPSERVICE'].methods_by_name['GetStatus']._loaded_options = None
   _globals['_OPSERVICE'].methods_by_name['GetStatus']._serialized_options = b'\220\002\001'
-  _globals['_EXECUTEREQUEST']._serialized_start=89
-  _globals['_EXECUTEREQUEST']._serialized_end=321
-  _globals['_EXECUTEREQUEST_ATTRIBUTESENTRY']._serialized_start=250
-  _globals['_EXECUTEREQUEST_ATTRIBUTESENTRY']._serialized_end=321
-  _globals['_EXECUTERESPONSE']._serialized_start=323
-  _globals['_EXECUTERESPONSE']._serialized_end=392
-  _globals['_GRAPHREQUEST']._serialized_start=394
-  _globals['_GRAPHREQUEST']._serialized_end=492
-  _globals['_RUNREQUEST']._serialized_start=494
-  _globals['_RUNREQUEST']._serialized_end=619
-  _globals['_RUNRESPONSE']._serialized_start=621
-  _globals['_RUNRESPONSE']._serialized_end=705
-  _globals['_LISTOPSREQUEST']._serialized_start=707
-  _globals['_LISTOPSREQUEST']._serialized_end=723
-  _globals['_LISTOPSRESPONSE']._serialized_start=725
-  _globals['_LISTOPSRESPONSE']._serialized_end=779
-  _globals['_OPSIGNATURE']._serialized_start=782
-  _globals['_OPSIGNATURE']._serialized_end=1294
-  _globals['_OPSIGNATURE_INPUT']._serialized_start=985
-  _globals['_OPSIGNATURE_INPUT']._serialized_end=1110
-  _globals['_OPSIGNATURE_ATTR']._serialized_start=1113
-  _globals['_OPSIGNATURE_ATTR']._serialized_end=1257
-  _globals['_OPSIGNATURE_OUTPUT']._serialized_start=1259
-  _globals['_OPSIGNATURE_OUTPUT']._serialized_end=1294
-  _globals['_GETSTATUSREQUEST']._serialized_start=1296
-  _globals['_GETSTATUSREQUEST']._serialized_end=1330
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1332
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1434
-  _globals['_WORKERSTATUS']._serialized_start=1437
-  _globals['_WORKERSTATUS']._serialized_end=1584
-  _globals['_OPSERVICE']._serialized_start=1587
-  _globals['_OPSERVICE']._serialized_end=1875
+  _globals['_EXECUTEREQUEST']._serialized_start=114
+  _globals['_EXECUTEREQUEST']._serialized_end=346
+  _globals['_EXECUTEREQUEST_ATTRIBUTESENTRY']._serialized_start=275
+  _globals['_EXECUTEREQUEST_ATTRIBUTESENTRY']._serialized_end=346
+  _globals['_EXECUTERESPONSE']._serialized_start=348
+  _globals['_EXECUTERESPONSE']._serialized_end=417
+  _globals['_GRAPHREQUEST']._serialized_start=419
+  _globals['_GRAPHREQUEST']._serialized_end=517
+  _globals['_RUNREQUEST']._serialized_start=520
+  _globals['_RUNREQUEST']._serialized_end=693
+  _globals['_RUNRESPONSE']._serialized_start=696
+  _globals['_RUNRESPONSE']._serialized_end=830
+  _globals['_LISTOPSREQUEST']._serialized_start=832
+  _globals['_LISTOPSREQUEST']._serialized_end=848
+  _globals['_LISTOPSRESPONSE']._serialized_start=850
+  _globals['_LISTOPSRESPONSE']._serialized_end=904
+  _globals['_OPSIGNATURE']._serialized_start=907
+  _globals['_OPSIGNATURE']._serialized_end=1438
+  _globals['_OPSIGNATURE_INPUT']._serialized_start=1111
+  _globals['_OPSIGNATURE_INPUT']._serialized_end=1254
+  _globals['_OPSIGNATURE_ATTR']._serialized_start=1257
+  _globals['_OPSIGNATURE_ATTR']._serialized_end=1401
+  _globals['_OPSIGNATURE_OUTPUT']._serialized_start=1403
+  _globals['_OPSIGNATURE_OUTPUT']._serialized_end=1438
+  _globals['_GETSTATUSREQUEST']._serialized_start=1440
+  _globals['_GETSTATUSREQUEST']._serialized_end=1474
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1476
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1594
+  _globals['_WORKERSTATUS']._serialized_start=1597
+  _globals['_WORKERSTATUS']._serialized_end=1824
+  _globals['_OPSERVICE']._serialized_start=1827
+  _globals['_OPSERVICE']._serialized_end=2201
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from opwire_protos.v1 import graph_pb2 as _graph_pb2
+from opwire_protos.v1 import session_pb2 as _session_pb2
 from opwire_protos.v1 import tensor_pb2 as _tensor_pb2
 import builtins as _builtins
 import sys
@@ -158,6 +159,7 @@ class RunRequest(_message.Message):
     EXECUTE_FIELD_NUMBER: _builtins.int
     GRAPH_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    EVALUATE_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The bytes of the request's chunked tensors, joined in order and cut anywhere. The request
     runs when all have come. Chunks of about 1 MiB travel fastest.
@@ -170,18 +172,23 @@ class RunRequest(_message.Message):
     def graph(self) -> Global___GraphRequest:
         """Starts a graph."""
 
+    @_builtins.property
+    def evaluate(self) -> _session_pb2.EvaluateRequest:
+        """Starts work in a session."""
+
     def __init__(
         self,
         *,
         execute: Global___ExecuteRequest | None = ...,
         graph: Global___GraphRequest | None = ...,
         chunk: _builtins.bytes = ...,
+        evaluate: _session_pb2.EvaluateRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "execute", b"execute", "graph", b"graph", "kind", b"kind"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "evaluate", b"evaluate", "execute", b"execute", "graph", b"graph", "kind", b"kind"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "execute", b"execute", "graph", b"graph", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "evaluate", b"evaluate", "execute", b"execute", "graph", b"graph", "kind", b"kind"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["execute", "graph", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["execute", "graph", "chunk", "evaluate"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -195,23 +202,29 @@ class RunResponse(_message.Message):
 
     RESULT_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    EVALUATED_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The bytes of the result's chunked tensors, joined in order, at most 1 MiB at a time."""
     @_builtins.property
     def result(self) -> Global___ExecuteResponse:
         """The outputs of the last request."""
 
+    @_builtins.property
+    def evaluated(self) -> _session_pb2.EvaluateResponse:
+        """The answer to the last request, if that was `evaluate`."""
+
     def __init__(
         self,
         *,
         result: Global___ExecuteResponse | None = ...,
         chunk: _builtins.bytes = ...,
+        evaluated: _session_pb2.EvaluateResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "evaluated", b"evaluated", "kind", b"kind", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "kind", b"kind", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "evaluated", b"evaluated", "kind", b"kind", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["result", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["result", "chunk", "evaluated"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -276,6 +289,7 @@ class OpSignature(_message.Message):
         OPTIONAL_FIELD_NUMBER: _builtins.int
         OWN_DTYPE_FIELD_NUMBER: _builtins.int
         IS_SIZE_FIELD_NUMBER: _builtins.int
+        VARIADIC_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         """Its name."""
         doc: _builtins.str
@@ -285,7 +299,9 @@ class OpSignature(_message.Message):
         own_dtype: _builtins.bool
         """Its type is unrelated to the other inputs', as with a mask or an index."""
         is_size: _builtins.bool
-        """It holds a size, so its contents decide an output's shape."""
+        """It holds sizes, so its contents decide an output's shape."""
+        variadic: _builtins.bool
+        """It is the op's only input, and stands for one or more."""
         @_builtins.property
         def dtypes(self) -> _containers.RepeatedScalarFieldContainer[_tensor_pb2.DataType.ValueType]:
             """The types that it may have."""
@@ -299,10 +315,11 @@ class OpSignature(_message.Message):
             optional: _builtins.bool = ...,
             own_dtype: _builtins.bool = ...,
             is_size: _builtins.bool = ...,
+            variadic: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["doc", b"doc", "dtypes", b"dtypes", "is_size", b"is_size", "name", b"name", "optional", b"optional", "own_dtype", b"own_dtype"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["doc", b"doc", "dtypes", b"dtypes", "is_size", b"is_size", "name", b"name", "optional", b"optional", "own_dtype", b"own_dtype", "variadic", b"variadic"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -451,10 +468,13 @@ class GetStatusResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The opwire version that it runs."""
     uptime_seconds: _builtins.float
     """The time since it started."""
+    device: _builtins.str
+    """The worker that would get a request for the asked device now. Empty if it runs no ops."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
         """Its worker processes."""
@@ -465,10 +485,11 @@ class GetStatusResponse(_message.Message):
         version: _builtins.str = ...,
         uptime_seconds: _builtins.float = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        device: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -487,6 +508,10 @@ class WorkerStatus(_message.Message):
     ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
     FINISHED_REQUESTS_FIELD_NUMBER: _builtins.int
     RESTARTS_FIELD_NUMBER: _builtins.int
+    SESSIONS_FIELD_NUMBER: _builtins.int
+    ARRAYS_FIELD_NUMBER: _builtins.int
+    RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
+    CACHED_PLANS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its device, such as "cpu" or "cuda:0", or "shapes" for the one that infers shapes."""
     description: _builtins.str
@@ -501,6 +526,14 @@ class WorkerStatus(_message.Message):
     """The requests that have ended, well or badly."""
     restarts: _builtins.int
     """How often it has been replaced."""
+    sessions: _builtins.int
+    """The sessions that it has. This and the fields below may be a fraction of a second old."""
+    arrays: _builtins.int
+    """The handles that those hold."""
+    resident_bytes: _builtins.int
+    """The bytes of their tensors."""
+    cached_plans: _builtins.int
+    """The plans that it has cached."""
     def __init__(
         self,
         *,
@@ -511,10 +544,14 @@ class WorkerStatus(_message.Message):
         active_requests: _builtins.int = ...,
         finished_requests: _builtins.int = ...,
         restarts: _builtins.int = ...,
+        sessions: _builtins.int = ...,
+        arrays: _builtins.int = ...,
+        resident_bytes: _builtins.int = ...,
+        cached_plans: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "description", b"description", "finished_requests", b"finished_requests", "name", b"name", "pid", b"pid", "ready", b"ready", "restarts", b"restarts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "arrays", b"arrays", "cached_plans", b"cached_plans", "description", b"description", "finished_requests", b"finished_requests", "name", b"name", "pid", b"pid", "ready", b"ready", "resident_bytes", b"resident_bytes", "restarts", b"restarts", "sessions", b"sessions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

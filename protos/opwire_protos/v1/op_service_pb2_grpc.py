@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from opwire_protos.v1 import op_service_pb2 as opwire_dot_v1_dot_op__service__pb2
+from opwire_protos.v1 import session_pb2 as opwire_dot_v1_dot_session__pb2
 
 GRPC_GENERATED_VERSION = '1.81.1'
 GRPC_VERSION = grpc.__version__
@@ -48,6 +49,11 @@ class OpServiceStub:
                 request_serializer=opwire_dot_v1_dot_op__service__pb2.RunRequest.SerializeToString,
                 response_deserializer=opwire_dot_v1_dot_op__service__pb2.RunResponse.FromString,
                 _registered_method=True)
+        self.RenewSession = channel.unary_unary(
+                '/opwire.v1.OpService/RenewSession',
+                request_serializer=opwire_dot_v1_dot_session__pb2.RenewSessionRequest.SerializeToString,
+                response_deserializer=opwire_dot_v1_dot_session__pb2.RenewSessionResponse.FromString,
+                _registered_method=True)
         self.ListOps = channel.unary_unary(
                 '/opwire.v1.OpService/ListOps',
                 request_serializer=opwire_dot_v1_dot_op__service__pb2.ListOpsRequest.SerializeToString,
@@ -83,6 +89,13 @@ class OpServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RenewSession(self, request, context):
+        """Keeps a session alive, releases handles, or ends it. Its work goes through Run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListOps(self, request, context):
         """Describes the ops that this server has.
         """
@@ -109,6 +122,11 @@ def add_OpServiceServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=opwire_dot_v1_dot_op__service__pb2.RunRequest.FromString,
                     response_serializer=opwire_dot_v1_dot_op__service__pb2.RunResponse.SerializeToString,
+            ),
+            'RenewSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewSession,
+                    request_deserializer=opwire_dot_v1_dot_session__pb2.RenewSessionRequest.FromString,
+                    response_serializer=opwire_dot_v1_dot_session__pb2.RenewSessionResponse.SerializeToString,
             ),
             'ListOps': grpc.unary_unary_rpc_method_handler(
                     servicer.ListOps,
@@ -179,6 +197,33 @@ class OpService:
             '/opwire.v1.OpService/Run',
             opwire_dot_v1_dot_op__service__pb2.RunRequest.SerializeToString,
             opwire_dot_v1_dot_op__service__pb2.RunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenewSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opwire.v1.OpService/RenewSession',
+            opwire_dot_v1_dot_session__pb2.RenewSessionRequest.SerializeToString,
+            opwire_dot_v1_dot_session__pb2.RenewSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ Running ops."""
 from collections import abc as _abc
 from grpc import aio as _aio
 from opwire_protos.v1 import op_service_pb2 as _op_service_pb2
+from opwire_protos.v1 import session_pb2 as _session_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -44,6 +45,8 @@ class OpServiceStub:
     the server answers with a result and its chunks. The stream can then carry another request.
     An error ends it.
     """
+    RenewSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.RenewSessionRequest, _session_pb2.RenewSessionResponse]
+    """Keeps a session alive, releases handles, or ends it. Its work goes through Run."""
     ListOps: _grpc.UnaryUnaryMultiCallable[_op_service_pb2.ListOpsRequest, _op_service_pb2.ListOpsResponse]
     """Describes the ops that this server has."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_op_service_pb2.GetStatusRequest, _op_service_pb2.GetStatusResponse]
@@ -65,6 +68,8 @@ class OpServiceAsyncStub(OpServiceStub):
     the server answers with a result and its chunks. The stream can then carry another request.
     An error ends it.
     """
+    RenewSession: _aio.UnaryUnaryMultiCallable[_session_pb2.RenewSessionRequest, _session_pb2.RenewSessionResponse]  # type: ignore[assignment]
+    """Keeps a session alive, releases handles, or ends it. Its work goes through Run."""
     ListOps: _aio.UnaryUnaryMultiCallable[_op_service_pb2.ListOpsRequest, _op_service_pb2.ListOpsResponse]  # type: ignore[assignment]
     """Describes the ops that this server has."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_op_service_pb2.GetStatusRequest, _op_service_pb2.GetStatusResponse]  # type: ignore[assignment]
@@ -95,6 +100,14 @@ class OpServiceServicer(metaclass=_abc_1.ABCMeta):
         the server answers with a result and its chunks. The stream can then carry another request.
         An error ends it.
         """
+
+    @_abc_1.abstractmethod
+    def RenewSession(
+        self,
+        request: _session_pb2.RenewSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.RenewSessionResponse, _abc.Awaitable[_session_pb2.RenewSessionResponse]]:
+        """Keeps a session alive, releases handles, or ends it. Its work goes through Run."""
 
     @_abc_1.abstractmethod
     def ListOps(

@@ -26,7 +26,7 @@ from opwire_protos.v1 import graph_pb2 as opwire_dot_v1_dot_graph__pb2
 from opwire_protos.v1 import spec_pb2 as opwire_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dopwire/v1/shape_service.proto\x12\topwire.v1\x1a\x15opwire/v1/graph.proto\x1a\x14opwire/v1/spec.proto\"\xcd\x01\n\x12InferShapesRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12\x1f\n\x06inputs\x18\x02 \x03(\x0b\x32\x0f.opwire.v1.Spec\x12\x41\n\nattributes\x18\x03 \x03(\x0b\x32-.opwire.v1.InferShapesRequest.AttributesEntry\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.opwire.v1.Attribute:\x02\x38\x01\"\xc2\x01\n\x13InferShapesResponse\x12 \n\x07outputs\x18\x01 \x03(\x0b\x32\x0f.opwire.v1.Spec\x12$\n\x06values\x18\x02 \x03(\x0b\x32\x14.opwire.v1.NamedSpec\x12*\n\x0b\x63onstraints\x18\x03 \x03(\x0b\x32\x15.opwire.v1.Constraint\x12\"\n\x07symbols\x18\x04 \x03(\x0b\x32\x11.opwire.v1.Symbol\x12\x13\n\x0b\x64iagnostics\x18\x05 \x03(\t\"T\n\nConstraint\x12(\n\tcondition\x18\x01 \x01(\x0b\x32\x15.opwire.v1.Expression\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"r\n\x06Symbol\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x05lower\x18\x02 \x01(\x0b\x32\x0e.opwire.v1.Dim\x12\x1d\n\x05upper\x18\x03 \x01(\x0b\x32\x0e.opwire.v1.Dim\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12\x0c\n\x04node\x18\x05 \x01(\t2a\n\x0cShapeService\x12Q\n\x0bInferShapes\x12\x1d.opwire.v1.InferShapesRequest\x1a\x1e.opwire.v1.InferShapesResponse\"\x03\x90\x02\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dopwire/v1/shape_service.proto\x12\topwire.v1\x1a\x15opwire/v1/graph.proto\x1a\x14opwire/v1/spec.proto\"[\n\x11InferGraphRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\x12%\n\x06\x61ssume\x18\x02 \x03(\x0b\x32\x15.opwire.v1.Expression\"G\n\x12InferGraphResponse\x12\x31\n\tinference\x18\x01 \x01(\x0b\x32\x1e.opwire.v1.InferShapesResponse\"3\n\x10\x44\x65\x63omposeRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\"4\n\x11\x44\x65\x63omposeResponse\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\"\xcd\x01\n\x12InferShapesRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12\x1f\n\x06inputs\x18\x02 \x03(\x0b\x32\x0f.opwire.v1.Spec\x12\x41\n\nattributes\x18\x03 \x03(\x0b\x32-.opwire.v1.InferShapesRequest.AttributesEntry\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.opwire.v1.Attribute:\x02\x38\x01\"\xc2\x01\n\x13InferShapesResponse\x12 \n\x07outputs\x18\x01 \x03(\x0b\x32\x0f.opwire.v1.Spec\x12$\n\x06values\x18\x02 \x03(\x0b\x32\x14.opwire.v1.NamedSpec\x12*\n\x0b\x63onstraints\x18\x03 \x03(\x0b\x32\x15.opwire.v1.Constraint\x12\"\n\x07symbols\x18\x04 \x03(\x0b\x32\x11.opwire.v1.Symbol\x12\x13\n\x0b\x64iagnostics\x18\x05 \x03(\t\"T\n\nConstraint\x12(\n\tcondition\x18\x01 \x01(\x0b\x32\x15.opwire.v1.Expression\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"r\n\x06Symbol\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x05lower\x18\x02 \x01(\x0b\x32\x0e.opwire.v1.Dim\x12\x1d\n\x05upper\x18\x03 \x01(\x0b\x32\x0e.opwire.v1.Dim\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12\x0c\n\x04node\x18\x05 \x01(\t2\xfe\x01\n\x0cShapeService\x12Q\n\x0bInferShapes\x12\x1d.opwire.v1.InferShapesRequest\x1a\x1e.opwire.v1.InferShapesResponse\"\x03\x90\x02\x01\x12N\n\nInferGraph\x12\x1c.opwire.v1.InferGraphRequest\x1a\x1d.opwire.v1.InferGraphResponse\"\x03\x90\x02\x01\x12K\n\tDecompose\x12\x1b.opwire.v1.DecomposeRequest\x1a\x1c.opwire.v1.DecomposeResponse\"\x03\x90\x02\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,16 +37,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_SHAPESERVICE'].methods_by_name['InferShapes']._loaded_options = None
   _globals['_SHAPESERVICE'].methods_by_name['InferShapes']._serialized_options = b'\220\002\001'
-  _globals['_INFERSHAPESREQUEST']._serialized_start=90
-  _globals['_INFERSHAPESREQUEST']._serialized_end=295
-  _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_start=224
-  _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_end=295
-  _globals['_INFERSHAPESRESPONSE']._serialized_start=298
-  _globals['_INFERSHAPESRESPONSE']._serialized_end=492
-  _globals['_CONSTRAINT']._serialized_start=494
-  _globals['_CONSTRAINT']._serialized_end=578
-  _globals['_SYMBOL']._serialized_start=580
-  _globals['_SYMBOL']._serialized_end=694
-  _globals['_SHAPESERVICE']._serialized_start=696
-  _globals['_SHAPESERVICE']._serialized_end=793
+  _globals['_SHAPESERVICE'].methods_by_name['InferGraph']._loaded_options = None
+  _globals['_SHAPESERVICE'].methods_by_name['InferGraph']._serialized_options = b'\220\002\001'
+  _globals['_SHAPESERVICE'].methods_by_name['Decompose']._loaded_options = None
+  _globals['_SHAPESERVICE'].methods_by_name['Decompose']._serialized_options = b'\220\002\001'
+  _globals['_INFERGRAPHREQUEST']._serialized_start=89
+  _globals['_INFERGRAPHREQUEST']._serialized_end=180
+  _globals['_INFERGRAPHRESPONSE']._serialized_start=182
+  _globals['_INFERGRAPHRESPONSE']._serialized_end=253
+  _globals['_DECOMPOSEREQUEST']._serialized_start=255
+  _globals['_DECOMPOSEREQUEST']._serialized_end=306
+  _globals['_DECOMPOSERESPONSE']._serialized_start=308
+  _globals['_DECOMPOSERESPONSE']._serialized_end=360
+  _globals['_INFERSHAPESREQUEST']._serialized_start=363
+  _globals['_INFERSHAPESREQUEST']._serialized_end=568
+  _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_start=497
+  _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_end=568
+  _globals['_INFERSHAPESRESPONSE']._serialized_start=571
+  _globals['_INFERSHAPESRESPONSE']._serialized_end=765
+  _globals['_CONSTRAINT']._serialized_start=767
+  _globals['_CONSTRAINT']._serialized_end=851
+  _globals['_SYMBOL']._serialized_start=853
+  _globals['_SYMBOL']._serialized_end=967
+  _globals['_SHAPESERVICE']._serialized_start=970
+  _globals['_SHAPESERVICE']._serialized_end=1224
 # @@protoc_insertion_point(module_scope)

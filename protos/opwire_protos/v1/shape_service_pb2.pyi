@@ -21,6 +21,108 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class InferGraphRequest(_message.Message):
+    """A graph, without data."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRAPH_FIELD_NUMBER: _builtins.int
+    ASSUME_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def graph(self) -> _graph_pb2.Graph:
+        """The graph."""
+
+    @_builtins.property
+    def assume(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Expression]:
+        """Conditions on its symbols that the caller vouches for, such as "T <= 2048"."""
+
+    def __init__(
+        self,
+        *,
+        graph: _graph_pb2.Graph | None = ...,
+        assume: _abc.Iterable[_spec_pb2.Expression] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assume", b"assume", "graph", b"graph"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InferGraphRequest: _TypeAlias = InferGraphRequest  # noqa: Y015
+
+@_typing.final
+class InferGraphResponse(_message.Message):
+    """What was inferred about a graph."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INFERENCE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inference(self) -> Global___InferShapesResponse:
+        """It holds wherever the assumptions and its constraints do."""
+
+    def __init__(
+        self,
+        *,
+        inference: Global___InferShapesResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inference", b"inference"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inference", b"inference"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InferGraphResponse: _TypeAlias = InferGraphResponse  # noqa: Y015
+
+@_typing.final
+class DecomposeRequest(_message.Message):
+    """A graph to rewrite."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRAPH_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def graph(self) -> _graph_pb2.Graph:
+        """The graph."""
+
+    def __init__(
+        self,
+        *,
+        graph: _graph_pb2.Graph | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecomposeRequest: _TypeAlias = DecomposeRequest  # noqa: Y015
+
+@_typing.final
+class DecomposeResponse(_message.Message):
+    """The rewritten graph."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRAPH_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def graph(self) -> _graph_pb2.Graph:
+        """It has the same inputs, and gives the same results for all that the original accepts."""
+
+    def __init__(
+        self,
+        *,
+        graph: _graph_pb2.Graph | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecomposeResponse: _TypeAlias = DecomposeResponse  # noqa: Y015
+
+@_typing.final
 class InferShapesRequest(_message.Message):
     """One call of an op, without data."""
 

@@ -43,6 +43,16 @@ class ShapeServiceStub:
                 request_serializer=opwire_dot_v1_dot_shape__service__pb2.InferShapesRequest.SerializeToString,
                 response_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferShapesResponse.FromString,
                 _registered_method=True)
+        self.InferGraph = channel.unary_unary(
+                '/opwire.v1.ShapeService/InferGraph',
+                request_serializer=opwire_dot_v1_dot_shape__service__pb2.InferGraphRequest.SerializeToString,
+                response_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferGraphResponse.FromString,
+                _registered_method=True)
+        self.Decompose = channel.unary_unary(
+                '/opwire.v1.ShapeService/Decompose',
+                request_serializer=opwire_dot_v1_dot_shape__service__pb2.DecomposeRequest.SerializeToString,
+                response_deserializer=opwire_dot_v1_dot_shape__service__pb2.DecomposeResponse.FromString,
+                _registered_method=True)
 
 
 class ShapeServiceServicer:
@@ -59,6 +69,20 @@ class ShapeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InferGraph(self, request, context):
+        """Infers every value of a graph, and what its inputs must satisfy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Decompose(self, request, context):
+        """Rewrites a graph in primitive ops, keeping its symbols.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShapeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -66,6 +90,16 @@ def add_ShapeServiceServicer_to_server(servicer, server):
                     servicer.InferShapes,
                     request_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferShapesRequest.FromString,
                     response_serializer=opwire_dot_v1_dot_shape__service__pb2.InferShapesResponse.SerializeToString,
+            ),
+            'InferGraph': grpc.unary_unary_rpc_method_handler(
+                    servicer.InferGraph,
+                    request_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferGraphRequest.FromString,
+                    response_serializer=opwire_dot_v1_dot_shape__service__pb2.InferGraphResponse.SerializeToString,
+            ),
+            'Decompose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Decompose,
+                    request_deserializer=opwire_dot_v1_dot_shape__service__pb2.DecomposeRequest.FromString,
+                    response_serializer=opwire_dot_v1_dot_shape__service__pb2.DecomposeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -99,6 +133,60 @@ class ShapeService:
             '/opwire.v1.ShapeService/InferShapes',
             opwire_dot_v1_dot_shape__service__pb2.InferShapesRequest.SerializeToString,
             opwire_dot_v1_dot_shape__service__pb2.InferShapesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InferGraph(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opwire.v1.ShapeService/InferGraph',
+            opwire_dot_v1_dot_shape__service__pb2.InferGraphRequest.SerializeToString,
+            opwire_dot_v1_dot_shape__service__pb2.InferGraphResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Decompose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opwire.v1.ShapeService/Decompose',
+            opwire_dot_v1_dot_shape__service__pb2.DecomposeRequest.SerializeToString,
+            opwire_dot_v1_dot_shape__service__pb2.DecomposeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class ShapeServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ShapeServiceAsyncStub: ...
     InferShapes: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.InferShapesRequest, _shape_service_pb2.InferShapesResponse]
     """Infers the outputs of one op, and what its inputs must satisfy."""
+    InferGraph: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.InferGraphRequest, _shape_service_pb2.InferGraphResponse]
+    """Infers every value of a graph, and what its inputs must satisfy."""
+    Decompose: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.DecomposeRequest, _shape_service_pb2.DecomposeResponse]
+    """Rewrites a graph in primitive ops, keeping its symbols."""
 
 @_typing.type_check_only
 class ShapeServiceAsyncStub(ShapeServiceStub):
@@ -51,6 +55,10 @@ class ShapeServiceAsyncStub(ShapeServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     InferShapes: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.InferShapesRequest, _shape_service_pb2.InferShapesResponse]  # type: ignore[assignment]
     """Infers the outputs of one op, and what its inputs must satisfy."""
+    InferGraph: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.InferGraphRequest, _shape_service_pb2.InferGraphResponse]  # type: ignore[assignment]
+    """Infers every value of a graph, and what its inputs must satisfy."""
+    Decompose: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.DecomposeRequest, _shape_service_pb2.DecomposeResponse]  # type: ignore[assignment]
+    """Rewrites a graph in primitive ops, keeping its symbols."""
 
 class ShapeServiceServicer(metaclass=_abc_1.ABCMeta):
     """Gives the symbolic shapes of ops, from the rules that also check their execution.
@@ -66,5 +74,21 @@ class ShapeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_shape_service_pb2.InferShapesResponse, _abc.Awaitable[_shape_service_pb2.InferShapesResponse]]:
         """Infers the outputs of one op, and what its inputs must satisfy."""
+
+    @_abc_1.abstractmethod
+    def InferGraph(
+        self,
+        request: _shape_service_pb2.InferGraphRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shape_service_pb2.InferGraphResponse, _abc.Awaitable[_shape_service_pb2.InferGraphResponse]]:
+        """Infers every value of a graph, and what its inputs must satisfy."""
+
+    @_abc_1.abstractmethod
+    def Decompose(
+        self,
+        request: _shape_service_pb2.DecomposeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shape_service_pb2.DecomposeResponse, _abc.Awaitable[_shape_service_pb2.DecomposeResponse]]:
+        """Rewrites a graph in primitive ops, keeping its symbols."""
 
 def add_ShapeServiceServicer_to_server(servicer: ShapeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

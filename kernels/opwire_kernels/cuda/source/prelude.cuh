@@ -21,6 +21,28 @@ struct alignas(sizeof(T) * N) Pack {
   T items[N];
 };
 
+// The last pack of a row may have fewer than N `valid` elements. The others read as 0.
+template <int N, typename T>
+__device__ inline Pack<T, N> load_pack(const T* __restrict__ from, int64 valid) {
+  if (N == 1 || valid >= N) return *reinterpret_cast<const Pack<T, N>*>(from);
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.items[i] = i < valid ? from[i] : T(0);
+  return pack;
+}
+
+template <int N, typename T>
+__device__ inline void store_pack(T* __restrict__ to, const Pack<T, N>& pack, int64 valid) {
+  if (N == 1 || valid >= N) {
+    *reinterpret_cast<Pack<T, N>*>(to) = pack;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (i < valid) to[i] = pack.items[i];
+  }
+}
+
 __device__ inline int64 thread_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ inline int64 warp_index() { return thread_index() / WARP; }
 __device__ inline int lane() { return threadIdx.x % WARP; }
@@ -64,38 +86,3 @@ __device__ inline void visit_tile(const int64* ends, int64 count, Chooser choose
   if (warp_index() * TILE >= count) return;
   scan_tile(count, warp_index() ? ends[warp_index() - 1] : 0, chooser, visit);
 }
-
-// The names that formulas use.
-
-template <typename T>
-__device__ inline T choose(bool condition, T chosen, T otherwise) {
-  return condition ? chosen : otherwise;
-}
-
-template <typename T>
-__device__ inline uint64 wrapping(T x) { return uint64(x); }
-__device__ inline float wrapping(float x) { return x; }
-__device__ inline double wrapping(double x) { return x; }
-
-template <typename T>
-__device__ inline uint64 magnitude(T x) { return x > 0 ? uint64(x) : -uint64(x); }
-__device__ inline float magnitude(float x) { return fabsf(x); }
-__device__ inline double magnitude(double x) { return fabs(x); }
-
-__device__ inline float from_bfloat16(uint16 bits) { return __uint_as_float(unsigned(bits) << 16); }
-
-__device__ inline uint16 to_bfloat16(float x) {
-  unsigned bits = __float_as_uint(x);
-  return x != x ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-}
-
-// A double as a float from which a second rounding is as good as a first.
-__device__ inline float round_to_odd(double x) {
-  float nearest = float(x);
-  return __uint_as_float((__float_as_uint(nearest) - (fabsf(nearest) > fabs(x))) | (nearest != x));
-}
-
-__device__ inline int64 saturate(double x, int64 least, int64 greatest) {
-  return x >= double(greatest) ? greatest : x <= double(least) ? least : x == x ? int64(x) : 0;
-}
-

@@ -1,0 +1,181 @@
+"""The calls that keep nothing on the server, as flows. Both clients make methods of them."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opwire._connection import Connection, is_name
+from opwire._convert import is_untyped, settle_dtypes, to_numpy
+from opwire._exchange import Progress, call_request, graph_request
+from opwire._flows import Flow
+from opwire_ops.attributes import Attrs, plain_value
+from opwire_ops.dtypes import HostArray
+from opwire_ops.errors import InvalidArgument, quote
+from opwire_ops.graph import Graph
+from opwire_ops.inference import Inference
+from opwire_ops.op import OPS
+from opwire_ops.signature import Signature
+from opwire_ops.spec import Spec
+from opwire_protos.descriptions import ServerStatus, decode_signature, decode_status
+from opwire_protos.graphs import decode_graph, encode_attrs, encode_graph
+from opwire_protos.specs import decode_inference, encode_spec
+from opwire_protos.v1 import op_service_pb2 as op_service
+from opwire_protos.v1 import shape_service_pb2 as shape_service
+from opwire_protos.v1.spec_pb2 import Expression
+
+
+def _check_call(op: object, inputs: object, attrs: object) -> None:
+    if not is_name(op):
+        raise InvalidArgument(f"op must be a name such as 'lerp', not {quote(op)}.", "UNKNOWN_OP")
+    _check_list(op, inputs)
+    if attrs is not None and not (isinstance(attrs, Mapping) and all(map(is_name, attrs))):
+        raise InvalidArgument(f"{op}: attrs must be a dict from names to values.", "BAD_ATTRIBUTE")
+
+
+def _check_list(call: object, inputs: object) -> None:
+    if not isinstance(inputs, list | tuple):
+        kind = type(inputs).__name__
+        raise InvalidArgument(
+            f"{call}: inputs must be a list, not {kind}. Write [x] for one input."
+        )
+
+
+def _check_graph(graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise InvalidArgument(f"{quote(graph)} is not a graph. Make one with ow.capture.")
+
+
+def _wire_attrs(op: str, attrs: Attrs | None) -> Attrs:
+    """Attributes as plain values. The server judges them, since it may be newer than we are."""
+    plain = {}
+    for name, value in (attrs or {}).items():
+        try:
+            plain[name] = plain_value(value)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{op}: attribute {name}: {error}", "BAD_ATTRIBUTE", op) from None
+    return plain
+
+
+def _wire_inputs(op: str, inputs: Sequence[Any]) -> list[HostArray | None]:
+    names = [each.name for each in OPS[op].signature.inputs_for(len(inputs))] if op in OPS else []
+    arrays = [
+        None
+        if value is None
+        else to_numpy(value, f"{op}: input {names[n] if n < len(names) else n}")
+        for n, value in enumerate(inputs)
+    ]
+    return settle_dtypes(OPS[op], inputs, arrays) if 0 < len(inputs) <= len(names) else arrays
+
+
+def execute(
+    self: Connection,
+    op: str,
+    inputs: Sequence[Any],
+    attrs: Mapping[str, Any] | None = None,
+    *,
+    outputs: Sequence[int] | None = None,
+    progress: Progress | None = None,
+) -> Flow[list[HostArray]]:
+    """Run one op by name, and return its outputs as NumPy arrays.
+
+    Args:
+        op: A name that `ops` lists.
+        inputs: Arrays, CPU torch tensors, lists or numbers. None is an absent optional input.
+        attrs: Attributes by name. Those left out take their defaults.
+        outputs: The positions of the outputs to compute and fetch. By default, all.
+        progress: Called during large transfers, on another thread, with "upload" or
+            "download", the bytes done and the bytes in all.
+    """
+    _check_call(op, inputs, attrs)
+    if outputs is not None and not (
+        isinstance(outputs, list | tuple | range)
+        and outputs
+        and all(isinstance(n, numbers.Integral) and 0 <= int(n) < 2**32 for n in outputs)
+    ):
+        raise InvalidArgument(
+            f"{op}: outputs must list positions, such as [0], not {quote(outputs)}."
+        )
+    positions = [int(n) for n in outputs or ()]
+    if not (progress is None or callable(progress)):
+        raise InvalidArgument("progress must be a function of (direction, done, total).")
+    arrays, plain = _wire_inputs(op, inputs), _wire_attrs(op, attrs)
+    request = call_request(op, arrays, plain, positions, self.device or "")
+    return (yield from self._transport.run(request, progress)).arrays
+
+
+def run(self: Connection, graph: Graph, inputs: Sequence[Any]) -> Flow[list[HostArray]]:
+    """Run a graph on one array for each of its inputs, and return its outputs as NumPy arrays.
+
+    Python numbers, and lists of them, take the dtype of their input.
+    """
+    _check_graph(graph)
+    _check_list("run", inputs)
+    if len(inputs) != len(graph.inputs):
+        raise InvalidArgument(f"the graph takes {len(graph.inputs)} inputs, not {len(inputs)}.")
+    arrays = [
+        to_numpy(value, f"input {name}", spec.dtype if is_untyped(value) else None)
+        for (name, spec), value in zip(graph.inputs.items(), inputs)
+    ]
+    arrays += [to_numpy(array, f"constant {name}") for name, array in graph.constants.items()]
+    return (yield from self._transport.run(graph_request(graph, arrays, self.device or ""))).arrays
+
+
+def infer(
+    self: Connection, op: str, inputs: Sequence[Spec | None], attrs: Mapping[str, Any] | None = None
+) -> Flow[Inference]:
+    """The symbolic shapes of an op's outputs, and the constraints that its inputs must meet.
+
+    Raises:
+        InvalidArgument: The call is shown never to run.
+        CannotInfer: It may run, but even the number of its outputs depends on a symbol.
+    """
+    _check_call(op, inputs, attrs)
+    for spec in inputs:
+        if not isinstance(spec, Spec | None):
+            raise InvalidArgument(
+                f"{op}: infer takes Specs such as ow.Spec(['N', 3], 'float32'), "
+                f"not {type(spec).__name__}."
+            )
+    request = shape_service.InferShapesRequest(
+        op=op, inputs=map(encode_spec, inputs), attributes=encode_attrs(_wire_attrs(op, attrs))
+    )
+    reply = yield from self._transport.unary("ShapeService/InferShapes", request)
+    return decode_inference(shape_service.InferShapesResponse.FromString(reply))
+
+
+def infer_graph(self: Connection, graph: Graph, assume: Sequence[str] = ()) -> Flow[Inference]:
+    """The symbolic shape of every value of a graph, and the constraints on its inputs.
+
+    Args:
+        assume: Conditions on its symbols that are known to hold, such as ``"T <= 2048"``.
+    """
+    _check_graph(graph)
+    if not (isinstance(assume, list | tuple) and all(map(is_name, assume))):
+        raise InvalidArgument(f"assume must be a list such as ['T <= 9'], not {quote(assume)}.")
+    request = shape_service.InferGraphRequest(
+        graph=encode_graph(graph), assume=[Expression(text=text) for text in assume]
+    )
+    reply = yield from self._transport.unary("ShapeService/InferGraph", request)
+    return decode_inference(shape_service.InferGraphResponse.FromString(reply).inference)
+
+
+def decompose(self: Connection, graph: Graph) -> Flow[Graph]:
+    """The same graph in primitive ops, with the same inputs, constants and symbols."""
+    _check_graph(graph)
+    request = shape_service.DecomposeRequest(graph=encode_graph(graph))
+    reply = yield from self._transport.unary("ShapeService/Decompose", request)
+    primitive = decode_graph(shape_service.DecomposeResponse.FromString(reply).graph)
+    return replace(primitive, inputs=graph.inputs, constants=graph.constants).pruned()
+
+
+def ops(self: Connection) -> Flow[list[Signature]]:
+    """The ops that the server has, sorted by name."""
+    reply = yield from self._transport.unary("OpService/ListOps", op_service.ListOpsRequest())
+    return [*map(decode_signature, op_service.ListOpsResponse.FromString(reply).ops)]
+
+
+def status(self: Connection) -> Flow[ServerStatus]:
+    """The server's version, age and workers."""
+    reply = yield from self._transport.unary("OpService/GetStatus", op_service.GetStatusRequest())
+    return decode_status(op_service.GetStatusResponse.FromString(reply))

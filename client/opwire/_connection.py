@@ -1,0 +1,86 @@
+"""What the blocking client and the asyncio one share: a channel, and perhaps a private server."""
+
+import os
+
+from opwire._flows import Flow
+from opwire._private_server import PrivateServer
+from opwire._transport import Transport
+from opwire_ops.errors import DeadlineExceeded, InvalidArgument, Unavailable, quote
+from opwire_protos.addresses import parse_address
+from opwire_protos.v1.op_service_pb2 import GetStatusRequest, GetStatusResponse
+
+DEFAULT_TIMEOUT = 3600.0
+_CONNECT_SECONDS = 5.0
+_LONGEST_TIMEOUT = 1e8  # Three years. Timers overflow on infinity.
+
+
+def is_name(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable()
+
+
+def check_device(device: object) -> None:
+    if not is_name(device):
+        raise InvalidArgument(f"device must be a name such as 'cuda:0', not {quote(device)}.")
+
+
+def server_for(
+    address: str | None, device: str | None, timeout: float | None
+) -> str | PrivateServer:
+    """Check the arguments of `connect`, and start a private server if they call for one."""
+    if not (timeout is None or (isinstance(timeout, int | float) and timeout > 0)):
+        raise InvalidArgument(
+            f"timeout must be a positive number of seconds, not {quote(timeout)}."
+        )
+    if device is not None:
+        check_device(device)
+    if address is None:
+        address = os.environ.get("OPWIRE_SERVER") or None
+    if address is not None:
+        return address
+    return PrivateServer(["--devices", "cpu"] if device == "cpu" else [])
+
+
+class Connection:
+    """
+    Attributes:
+        device: Where its ops run, or None for the server's best.
+    """
+
+    def __init__(
+        self, server: str | PrivateServer, device: str | None, timeout: float | None
+    ) -> None:
+        self.device = device
+        self._private = server if isinstance(server, PrivateServer) else None
+        address = server.address if isinstance(server, PrivateServer) else parse_address(server)
+        timeout = min(timeout or _LONGEST_TIMEOUT, _LONGEST_TIMEOUT)
+        self._transport = Transport(address, timeout, self._private is not None)
+
+    @property
+    def address(self) -> str:
+        """The server's address."""
+        return str(self._transport.address)
+
+    def _greet(self) -> Flow[str]:
+        try:
+            return (yield from self._worker_for(self.device or "", _CONNECT_SECONDS))
+        except DeadlineExceeded:
+            raise Unavailable(
+                f"nothing at {self.address} answers. Check the address and any firewall."
+            ) from None
+
+    def _worker_for(self, device: str, limit: float = _LONGEST_TIMEOUT) -> Flow[str]:
+        """The name of the one worker that `device` stands for now."""
+        request = GetStatusRequest(device=device)
+        reply = yield from self._transport.unary("OpService/GetStatus", request, limit)
+        return GetStatusResponse.FromString(reply).device
+
+    def _disconnect(self) -> None:
+        self._transport.close()
+        if self._private and not self._transport.is_inherited:
+            self._private.stop()
+
+    def __repr__(self) -> str:
+        server = "private server" if self._private else self.address
+        state = "" if self._transport.is_open else ", closed"
+        kind = f"{type(self).__module__.replace('._client', '')}.{type(self).__name__}"
+        return f"<{kind} {server}, device={self.device!r}{state}>"

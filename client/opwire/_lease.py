@@ -1,0 +1,77 @@
+"""A session's identity, and the thread that keeps the session alive while it has no work."""
+
+import math
+import os
+import time
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from opwire._handles import Handles, Ticket
+from opwire._transport import Transport
+from opwire_ops.errors import Error
+from opwire_protos.v1.session_pb2 import RenewSessionRequest, RenewSessionResponse, SessionRef
+
+_RENEWALS_PER_LEASE = 4
+_IDLE_SECONDS = 1.0  # Releases ride on requests, unless there is none for this long.
+_RENEW_SECONDS = 5.0
+_GOODBYE_SECONDS = 1.0
+
+
+class Lease:
+    def __init__(self, transport: Transport, device: str) -> None:
+        self.handles = Handles()
+        self._transport, self._device, self._id = transport, device, os.urandom(16)
+        self._seconds, self._last_contact = 4 * _IDLE_SECONDS, time.monotonic()
+        self._is_started = False
+        self._orders: SimpleQueue[SimpleQueue[None] | None] = SimpleQueue()
+
+    def reference(self) -> tuple[SessionRef, set[Ticket]]:
+        """What a message must carry, and what to `confirm` when it is answered."""
+        self._last_contact, due = time.monotonic(), self.handles.due.copy()
+        if not self._is_started:
+            self._transport.in_background(self._keep_alive)
+            self._is_started = True
+        release = [ticket.number for ticket in due]
+        return SessionRef(id=self._id, device=self._device, release=release), due
+
+    def confirm(self, released: set[Ticket], seconds: float) -> None:
+        self.handles.confirm(released)
+        self._seconds, self._last_contact = seconds or math.inf, time.monotonic()
+
+    def hurry(self) -> None:
+        """Send what is due now."""
+        self._orders.put(None)
+
+    def end(self) -> None:
+        """Tell the worker, if that can be done at once. Else the lease runs out."""
+        if self._is_started:
+            done: SimpleQueue[None] = SimpleQueue()
+            self._orders.put(done)
+            with suppress(Empty):
+                done.get(timeout=_GOODBYE_SECONDS)
+
+    def _keep_alive(self) -> None:
+        while self._transport.is_open:
+            period = self._seconds / _RENEWALS_PER_LEASE
+            try:
+                done = self._orders.get(timeout=min(period / 2, _IDLE_SECONDS))
+            except Empty:
+                silence = time.monotonic() - self._last_contact
+                if silence < (min(period, _IDLE_SECONDS) if self.handles.due else period):
+                    continue
+                done = None
+            self._renew(end=done is not None)
+            if done is not None:
+                done.put(None)
+                return
+
+    def _renew(self, end: bool) -> None:
+        last_contact = self._last_contact
+        session, due = self.reference()
+        request = RenewSessionRequest(session=session, end=end)
+        try:
+            reply = self._transport.call_now("OpService/RenewSession", request, _RENEW_SECONDS)
+        except Error:
+            self._last_contact = last_contact  # So the next turn tries again.
+        else:
+            self.confirm(due, RenewSessionResponse.FromString(reply).lease_seconds)

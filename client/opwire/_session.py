@@ -1,0 +1,191 @@
+"""A client's arrays on one worker: recording calls, and sending them when a value is needed."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opwire._batch import Batch, contents
+from opwire._flows import finish
+from opwire._handles import Handle
+from opwire._lease import Lease
+from opwire._pending import Call, Compiled, Lazy
+from opwire._recorder import Cell, Recorder, calling_line, tracing
+from opwire._transport import Transport
+from opwire_ops import dtypes
+from opwire_ops.attributes import Attrs, symbols_in
+from opwire_ops.dtypes import HostArray, Scalar
+from opwire_ops.errors import CannotInfer, DataLoss, InvalidArgument, Unavailable
+from opwire_ops.forms import Form, form_of
+from opwire_ops.inference import Ledger
+from opwire_ops.op import Op
+from opwire_ops.signature import Input
+from opwire_ops.spec import Spec, spec_of
+from opwire_ops.symbolic import Expr
+from opwire_ops.value import Value
+
+if TYPE_CHECKING:
+    from opwire._client import Client
+
+# Work is sent when this much is pending behind one value, so that loops hold bounded memory.
+MAX_PENDING_NODES = 4096
+MAX_PENDING_BYTES = 64 << 20
+
+_SCALAR_SPECS = {dtype: Spec.of((), dtype) for dtype in dtypes.ANY}
+# Sizes that depend on data get names that are unique in this process.
+new_ledger = functools.partial(Ledger, itertools.count())
+
+
+class Session(Recorder):
+    """Threads need no lock. Two that need the same value both compute it, and the first wins.
+
+    Attributes:
+        losses: Grows whenever the worker turns out to have lost tensors.
+    """
+
+    def __init__(self, client: Client, transport: Transport, device: str, reconnect: float) -> None:
+        self.client, self.device, self.losses = client, device, 0
+        self._transport, self._reconnect = transport, reconnect
+        self._lease = Lease(transport, device)
+        self._recorded = self._gathered = 0
+
+    def adopt(self, cell: Cell) -> Value:
+        return cell._value
+
+    def number(self, number: Scalar | Expr, dtype: str) -> Value:
+        if isinstance(number, Expr):
+            raise _symbolic(str(number))
+        return Lazy(self, _SCALAR_SPECS[dtype], number)
+
+    def snapshot(self, array: HostArray) -> Value:
+        return Lazy(self, spec_of(array), array)
+
+    def record(self, op: Op, inputs: Sequence[Any], attrs: Attrs) -> Sequence[Value]:
+        if (trace := tracing.get()) is not None:
+            return trace.record(op, inputs, attrs)
+        if attrs and (symbols := symbols_in(attrs)):
+            raise _symbolic(symbols[0])
+        try:
+            form = form_of(op, _specs(op, inputs), attrs, new_ledger)
+        except CannotInfer:  # The number or the rank of the outputs depends on data.
+            self.settle(inputs)
+            form = form_of(op, _specs(op, inputs), attrs, new_ledger)
+        return self.defer(form, inputs, form.outputs)
+
+    def defer(
+        self, form: Form | Compiled, inputs: Sequence[Lazy | None], outputs: Sequence[Spec]
+    ) -> list[Lazy]:
+        """Record a checked call. This first sends its inputs' work, if too much is pending."""
+        own = form.weight if isinstance(form, Compiled) else 1
+        pending, recorded, gathered, fresh = 0, self._recorded, self._gathered, 0
+        for value in inputs:
+            if value is None:
+                continue
+            if type(source := value.source) is Call:
+                pending += source.weight
+                recorded = min(recorded, source.recorded_before)
+                gathered = min(gathered, source.gathered_before)
+            elif type(source) is np.ndarray and not value.is_gathered:
+                value.is_gathered = True
+                fresh += source.nbytes
+        # Both overstate the pending nodes: one counts shared work twice, one counts others' too.
+        pending = min(pending, self._recorded - recorded)
+        if pending >= MAX_PENDING_NODES or self._gathered - gathered >= MAX_PENDING_BYTES:
+            self._send([v for v in inputs if v is not None and type(v.source) is Call], fetch=False)
+            pending = 0
+
+        call = Call(form, (*inputs,), calling_line())
+        self._gathered += fresh
+        call.weight = pending + own
+        call.recorded_before = recorded if pending else self._recorded
+        call.gathered_before = gathered if pending else self._gathered
+        self._recorded += own
+        if len(outputs) == 1:
+            return [Lazy(self, outputs[0], call)]
+        values = [Lazy(self, spec, call) for spec in outputs]
+        call.outputs = [*map(weakref.ref, values)]
+        return values
+
+    def settle(self, values: Sequence[Value | None]) -> None:
+        unsized = [v for v in values if isinstance(v, Lazy) and not v.spec.is_concrete]
+        if unsized:
+            self.compute([*map(Cell, unsized)], fetch=False)
+
+    def compute(self, cells: Sequence[Cell], *, fetch: bool) -> list[HostArray]:
+        values: list[Any] = [cell._value for cell in cells]
+        sources = [value.source for value in values]
+        # Fetching leaves a snapshot where it is, and evaluating has no more to do for a handle.
+        remote = Call | Handle if fetch else Call | np.ndarray
+        handles = [source for source in sources if isinstance(source, Handle)]
+        _raise_first(handles)
+        fetched: list[HostArray] = []
+        if roots := [v for v, source in zip(values, sources) if isinstance(source, remote)]:
+            handles, fetched = self._send(roots, fetch)
+            _raise_first(handles)
+        if not fetch:
+            return []
+        if len(fetched) != len(roots):
+            raise DataLoss("the server's reply is damaged: a tensor is missing.")
+        arriving = iter(fetched)
+        return [
+            next(arriving) if isinstance(source, remote) else contents(value, source).copy()
+            for value, source in zip(values, sources)
+        ]
+
+    def _send(self, roots: Sequence[Lazy], fetch: bool) -> tuple[list[Handle], list[HostArray]]:
+        lease = self._lease
+        batch = Batch(lease.handles, roots)
+        request_id, ticket = lease.handles.new()
+        session, released = lease.reference()
+        try:
+            request = batch.request(session, request_id.number, fetch)
+            reply = finish(self._transport.run(request, patience=self._reconnect))
+        except BaseException as error:
+            lease.handles.due.add(ticket)  # Releasing a request cancels it.
+            lease.hurry()
+            if isinstance(error, Unavailable) and error.reason == "WORKER_LOST":
+                self.losses += 1
+                if batch.reads_resident:
+                    raise DataLoss(
+                        f"the {self.device} worker died, perhaps for lack of memory, and its "
+                        "arrays are gone. Upload or compute them again.",
+                        "ARRAY_LOST",
+                    ) from None
+            raise
+        lease.confirm(released, reply.response.evaluated.lease_seconds)
+        handles = batch.commit(reply)
+        self.losses += any(isinstance(handle.error, DataLoss) for handle in handles)
+        return handles, reply.arrays
+
+    def end(self) -> None:
+        self._lease.end()
+
+
+def _raise_first(handles: Sequence[Handle]) -> None:
+    for handle in handles:
+        if handle.error:
+            raise handle.error.detached()
+
+
+def _symbolic(size: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"the size {size} is symbolic, which it can be only inside ow.capture.", "BAD_ATTRIBUTE"
+    )
+
+
+def _specs(op: Op, inputs: Sequence[Lazy | None]) -> tuple[Spec | None, ...]:
+    if not op.reads_sizes:
+        return tuple([value.spec if value else None for value in inputs])
+    return tuple(_described(d, v) if v else None for d, v in zip(op.signature.inputs, inputs))
+
+
+def _described(declared: Input, value: Lazy) -> Spec:
+    source = value.source
+    if isinstance(source, Call | Handle):
+        return value.spec
+    return declared.describe(contents(value, source))

@@ -1,0 +1,138 @@
+"""The client's calls on NumPy arrays and on shapes, for asyncio code.
+
+async with ow.aio.connect("gpu-box:50051") as client:
+    [y] = await client.execute("swiglu", [x])
+"""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from opwire import _calls
+from opwire._connection import DEFAULT_TIMEOUT, Connection, server_for
+from opwire._flows import Flow, Wait
+
+__all__ = ["Client", "connect"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MAX_IN_FLIGHT = 32  # Each takes a stream and its threads. Others wait their turn.
+
+
+async def _arrival(wait: Wait) -> Any:
+    loop, rung = asyncio.get_running_loop(), asyncio.Event()
+
+    def ring() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(rung.set)
+
+    wait.mailbox.on_arrival = ring
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait.deadline - time.monotonic()):
+                while wait.mailbox.is_empty():
+                    await rung.wait()
+                    rung.clear()
+    finally:
+        wait.mailbox.on_arrival = None
+    return wait.mailbox.take(0)
+
+
+async def _finish(flow: Flow[T]) -> T:
+    try:
+        wait = next(flow)
+        while True:
+            wait = flow.send(await _arrival(wait))
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    finally:
+        flow.close()
+
+
+def _awaitable(
+    start: Callable[Concatenate[Connection, P], Flow[T]],
+) -> Callable[Concatenate["Client", P], Coroutine[Any, Any, T]]:
+    async def run(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        async with self._turns:
+            return await _finish(start(self, *args, **kwargs))
+
+    functools.update_wrapper(run, start)
+    return run
+
+
+class Client(Connection):
+    """A connection for one event loop, made by `connect`. Cancelling a task cancels its call."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._turns = asyncio.Semaphore(_MAX_IN_FLIGHT)
+
+    execute = _awaitable(_calls.execute)
+    run = _awaitable(_calls.run)
+    infer = _awaitable(_calls.infer)
+    infer_graph = _awaitable(_calls.infer_graph)
+    decompose = _awaitable(_calls.decompose)
+    ops = _awaitable(_calls.ops)
+    status = _awaitable(_calls.status)
+
+    async def close(self) -> None:
+        """Cancel what is running, disconnect, and stop the private server if there is one."""
+        await asyncio.to_thread(self._disconnect)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class _Connecting(Coroutine[Any, Any, Client]):
+    """A coroutine that gives a Client, and that ``async with`` also takes."""
+
+    def __init__(self, opening: Coroutine[Any, Any, Client]) -> None:
+        self._opening = opening
+
+    def __await__(self) -> Generator[Any, None, Client]:
+        return self._opening.__await__()
+
+    def send(self, value: Any, /) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    async def __aenter__(self) -> Client:
+        self._client = await self._opening
+        return self._client
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.close()
+
+
+def connect(
+    address: str | None = None,
+    *,
+    device: str | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> _Connecting:
+    """As `opwire.connect`. Use it with ``await`` or with ``async with``."""
+
+    async def opening() -> Client:
+        client = Client(
+            await asyncio.to_thread(server_for, address, device, timeout), device, timeout
+        )
+        try:
+            await _finish(client._greet())
+        except BaseException:
+            await client.close()
+            raise
+        return client
+
+    return _Connecting(opening())

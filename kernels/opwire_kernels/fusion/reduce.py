@@ -1,0 +1,45 @@
+"""Running a fused step, with the reduction that may end it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opwire_kernels.device import Array, Device
+from opwire_kernels.fusion.evaluate import COMPILED_FROM, cast, evaluate_plainly, fill, run_fusion
+from opwire_kernels.fusion.fuser import FusedStep, Reduction
+from opwire_kernels.fusion.program import REDUCTIONS, Fusion
+from opwire_kernels.routine import routine
+from opwire_ops import dtypes
+from opwire_ops.dtypes import HostArray
+
+
+@routine(COMPILED_FROM, lambda out, reduction, *_: math.prod(reduction.shape))
+def reduce_fusion(
+    device: Device,
+    out: Array,
+    reduction: Reduction,
+    fusion: Fusion,
+    inputs: Sequence[Array],
+    scalars: Sequence[HostArray],
+) -> None:
+    """Fill `out`, C-contiguous and of the kept shape, from at least one term for each cell."""
+    terms = np.broadcast_to(evaluate_plainly(fusion, inputs, scalars), reduction.shape)
+    axes = tuple(axis for axis, size in enumerate(reduction.kept) if size == 1)
+    out[...] = REDUCTIONS[reduction.op].reduce(terms, axes, keepdims=True, initial=reduction.start)
+
+
+def run_step(device: Device, step: FusedStep, inputs: Sequence[Array]) -> Array:
+    spec, reduction = step.spec, step.reduction
+    if reduction is None:
+        out = device.empty(spec.sizes, spec.dtype)
+        run_fusion(device, out, step.fusion, inputs, step.scalars)
+        return out
+    # The terms take no memory, but a kernel cannot be cancelled, so their number is bounded too.
+    device.check_room(reduction.shape, "bool")
+    totals = device.empty(reduction.kept, dtypes.name_of(reduction.start.dtype))
+    if all(reduction.shape):
+        reduce_fusion(device, totals, reduction, step.fusion, inputs, step.scalars)
+    else:
+        fill(device, totals, reduction.start.item())
+    return cast(device, totals, spec.dtype).reshape(spec.sizes)

@@ -1,0 +1,31 @@
+"""full, arange and shape."""
+
+import numpy as np
+
+from opwire_kernels.device import Array
+from opwire_kernels.fusion.evaluate import cast, fill
+from opwire_kernels.kernel import Call, kernel
+from opwire_ops import catalog
+from opwire_ops.dtypes import Scalar
+
+
+@kernel(catalog.creation.full)
+def full(call: Call, *, fill_value: Scalar, **_: object) -> list[Array]:
+    out = call.empty()
+    fill(call.device, out, fill_value)
+    return [out]
+
+
+@kernel(catalog.creation.arange)
+def arange(call: Call, *, start: int, step: int, dtype: str, **_: object) -> list[Array]:
+    device, [length] = call.device, call.outputs[0].sizes
+    device.check_room([length], "int64")
+    counted = device.xp.arange(length, dtype="int64")
+    if (start, step) != (0, 1):
+        counted = counted * np.int64(step) + np.int64(start)
+    return [cast(device, counted, dtype)]
+
+
+@kernel(catalog.creation.shape_)
+def shape(call: Call, x: Array) -> list[Array]:
+    return [call.device.upload(np.array(x.shape, "int64"))]

@@ -1,0 +1,105 @@
+"""Gathers and scatters. All see their tensors as ``[outer, axis, inner]``."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opwire_kernels.device import Array, Device, bits_of, dtype_of
+from opwire_kernels.fusion.evaluate import cast, contiguous, copy
+from opwire_kernels.kernel import Call, kernel
+from opwire_kernels.ops.indices import first_outside, refuse_index
+from opwire_kernels.ops.movement import stretched
+from opwire_kernels.routine import routine
+from opwire_ops import catalog
+from opwire_ops.dtypes import compute_type
+
+
+def strides_of(array: Array) -> tuple[int, int, int]:
+    """The steps, in elements, through a C-contiguous array whose dims of 1 broadcast."""
+    outer, middle, inner = array.shape
+    return middle * inner * (outer > 1), inner * (middle > 1), int(inner > 1)
+
+
+@routine(1 << 16)
+def gather(device: Device, out: Array, source: Array, indices: Array) -> None:
+    """``out[o, j, i] = source[o, indices[o, j, i], i]``. The indices are int64, and in range."""
+    out[...] = np.take_along_axis(source, indices, 1)
+
+
+@routine(1 << 15, lambda out, indices, *_: len(out) * indices.shape[1] * out.shape[2])
+def scatter(device: Device, out: Array, indices: Array, values: Array, adds: bool) -> None:
+    """``out[o, indices[o, j, i], i] = values[o, j, i]``, the greatest `j` winning, or ``+=``."""
+    outer, size, inner = out.shape
+    cells = (np.arange(outer)[:, None, None] * size + indices % size) * inner + np.arange(inner)
+    terms = np.broadcast_to(values, cells.shape).ravel()
+    if adds:
+        np.add.at(out.reshape(-1), cells.ravel(), terms)
+    else:
+        cells, from_end = np.unique(cells.ravel()[::-1], return_index=True)
+        out.reshape(-1)[cells] = terms[::-1][from_end]
+
+
+def _folded(device: Device, array: Array, axis: int, shape: Sequence[int]) -> Array:
+    """`array` as a C-contiguous ``[outer, axis, inner]``, where it broadcasts to `shape`."""
+    dims = (*[1] * (len(shape) - array.ndim), *array.shape)
+    # The dims on one side of the axis can stay folded only if none or all of them broadcast.
+    before, after = (
+        dims[side] if math.prod(dims[side]) == 1 else shape[side]
+        for side in (slice(axis), slice(axis + 1, None))
+    )
+    array = contiguous(device, stretched(device, array, (*before, dims[axis], *after)))
+    return array.reshape(math.prod(before), dims[axis], math.prod(after))
+
+
+def _checked(device: Device, indices: Array, size: int) -> Array:
+    indices = cast(device, indices, "int64")
+    if indices.size and (bad := first_outside(indices, size, -size)) is not None:
+        refuse_index("indices", indices, bad, size, f"The axis has size {size}.", -size)
+    return indices
+
+
+def _gathered(call: Call, x: Array, indices: Array, axis: int, shape: Sequence[int]) -> list[Array]:
+    device, out = call.device, call.empty()
+    if out.size:
+        source, places = (_folded(device, each, axis, shape) for each in (x, indices))
+        cells = _folded(device, out.reshape(shape), axis, shape)
+        gather(device, bits_of(cells), bits_of(source), places)
+    return [out]
+
+
+@kernel(catalog.indexing.take)
+def take(call: Call, x: Array, indices: Array, *, axis: int) -> list[Array]:
+    axis %= x.ndim
+    places = _checked(call.device, indices, x.shape[axis])
+    places = places.reshape(places.size, *[1] * (x.ndim - axis - 1))
+    return _gathered(call, x, places, axis, (*x.shape[:axis], len(places), *x.shape[axis + 1 :]))
+
+
+@kernel(catalog.indexing.take_along_axis)
+def take_along_axis(call: Call, arr: Array, indices: Array, *, axis: int) -> list[Array]:
+    places = _checked(call.device, indices, arr.shape[axis])
+    return _gathered(call, arr, places, axis % arr.ndim, call.outputs[0].sizes)
+
+
+@kernel(catalog.indexing.put_along_axis)
+def put_along_axis(
+    call: Call, arr: Array, indices: Array, values: Array, *, axis: int, reduce: str
+) -> list[Array]:
+    device, axis, dtype = call.device, axis % arr.ndim, dtype_of(arr)
+    indices = _checked(device, indices, arr.shape[axis])
+    if not (arr.size and indices.size):
+        return [arr]
+    adds = reduce == "add"
+    if adds and arr.itemsize < 4:  # Halves must round once, and GPUs add nothing narrower.
+        wide = "int32" if compute_type(dtype) == dtype else "float32"
+        out, values = cast(device, arr, wide), cast(device, values, wide)
+    else:
+        out = call.empty()
+        copy(device, out, arr)
+    shape = (*arr.shape[:axis], indices.shape[axis], *arr.shape[axis + 1 :])
+    cells, places, terms = (_folded(device, a, axis, shape) for a in (out, indices, values))
+    if not adds:
+        cells, terms = bits_of(cells), bits_of(terms)
+    scatter(device, cells, places, terms, adds)
+    return [cast(device, out, dtype)]

@@ -1,0 +1,270 @@
+"""Ops that combine the elements along some axes."""
+
+from collections.abc import Collection, Sequence
+
+from opwire_ops import symbolic
+from opwire_ops.attributes import Attr
+from opwire_ops.catalog.elementwise import equal, isnan, not_equal, where
+from opwire_ops.catalog.slicing import flip
+from opwire_ops.dtypes import ANY, FLOAT, NUMBER, REAL, Scalar
+from opwire_ops.op import Op
+from opwire_ops.shape_context import ShapeContext
+from opwire_ops.signature import Input, Output
+from opwire_ops.spec import Spec
+from opwire_ops.symbolic import Dim, at_least
+from opwire_ops.symbolic.conditions import unequal
+from opwire_ops.symbolic.dims import product
+from opwire_ops.value import Value
+
+_AXIS = Attr("axis", "int", "The axes to reduce. Empty means all.", (), is_list=True)
+_KEEPDIM = Attr("keepdim", "bool", "Keep the reduced axes, with size 1.", False)
+_DTYPE = Attr(
+    "dtype",
+    "dtype",
+    "Elements are cast to this first. By default floats keep theirs, and others use int64.",
+    choices=REAL,
+)
+_INITIAL = Attr("initial", "scalar", "One more element, which lets a reduced dim be 0.")
+
+
+def reduced_axes(axis: Sequence[int], rank: int) -> Collection[int]:
+    """The axes that a checked `axis` attribute stands for."""
+    return {each % rank for each in axis} if axis and rank else range(rank)
+
+
+def reduced_shape(shape: Sequence[Dim], axis: Sequence[int], keepdim: bool = True) -> list[Dim]:
+    axes = reduced_axes(axis, len(shape))
+    return [1 if i in axes else dim for i, dim in enumerate(shape) if keepdim or i not in axes]
+
+
+def _total_type(x: Spec, dtype: str | None = None) -> str:
+    return dtype or (x.dtype if x.dtype in FLOAT else "int64")
+
+
+def _reduction(name: str, doc: str, dtypes: Sequence[str], *attrs: Attr) -> Op:
+    return Op(
+        name,
+        f"{doc} A rank-0 `x` accepts axis 0 or -1.",
+        inputs=[Input("x", dtypes, "The tensor to reduce.")],
+        attrs=attrs,
+        outputs=[Output("out", "Has the dims that are not reduced.")],
+    )
+
+
+def _reduced(ctx: ShapeContext, x: Spec, dtype: str, axis: Sequence[int], keepdim: bool) -> Spec:
+    ctx.axes(axis, max(x.rank, 1), "axis")
+    return Spec.of(reduced_shape(x.shape, axis, keepdim), dtype)
+
+
+def _require_elements(ctx: ShapeContext, x: Spec, axis: Sequence[int]) -> None:
+    for each in sorted(reduced_axes(axis, x.rank)):
+        ctx.require(at_least(x.shape[each], 1), f"axis {each} is reduced, so must not be empty")
+
+
+sum_ = _reduction(
+    "sum",
+    "The sum of `x` over some axes, or all of them.\n\nAn empty sum is 0.",
+    ANY,
+    *(_AXIS, _DTYPE, _KEEPDIM),
+)
+prod = _reduction(
+    "prod",
+    "The product of `x` over some axes, or all of them.\n\nAn empty product is 1.",
+    ANY,
+    *(_AXIS, _DTYPE, _KEEPDIM),
+)
+
+
+@sum_.shape
+@prod.shape
+def total_shape(
+    ctx: ShapeContext, x: Spec, *, axis: Sequence[int], dtype: str | None, keepdim: bool
+) -> Spec:
+    return _reduced(ctx, x, _total_type(x, dtype), axis, keepdim)
+
+
+@sum_.gradient
+def sum_gradient(
+    g: Value, out: Value, x: Value, *, axis: Sequence[int], **_: object
+) -> list[Value]:
+    return [g.astype(x.dtype).reshape(reduced_shape(x.shape, axis)).broadcast_to(x.shape)]
+
+
+@prod.gradient
+def prod_gradient(
+    g: Value, out: Value, x: Value, *, axis: Sequence[int], **_: object
+) -> list[Value]:
+    # Each element's derivative is the product of the others, which dividing by 0 cannot give.
+    x = x.astype(out.dtype).widened()
+    is_zero = equal(x, 0)
+    zeros, nonzero = sum_(is_zero, axis=axis, keepdim=True), where(is_zero, 1, x)
+    rest = prod(nonzero, axis=axis, keepdim=True) / nonzero
+    zero_factor = sum_(where(is_zero, x, 0), axis=axis, keepdim=True) - where(is_zero, x, 0)
+    other_zeros = zeros - is_zero.astype("int64")
+    others = where(equal(other_zeros, 0), rest, where(equal(other_zeros, 1), rest * zero_factor, 0))
+    return [g.widened().reshape(zeros.shape) * others]
+
+
+_EXTREME = "over some axes, or all of them.\n\nNaN propagates. Reducing a dim of 0 is an error."
+min_ = _reduction("min", f"The least of `x` {_EXTREME}", REAL, _AXIS, _KEEPDIM, _INITIAL)
+max_ = _reduction("max", f"The greatest of `x` {_EXTREME}", REAL, _AXIS, _KEEPDIM, _INITIAL)
+
+
+@min_.shape
+@max_.shape
+def extreme_shape(
+    ctx: ShapeContext, x: Spec, *, axis: Sequence[int], keepdim: bool, initial: Scalar | None
+) -> Spec:
+    out = _reduced(ctx, x, x.dtype, axis, keepdim)
+    if initial is None:
+        _require_elements(ctx, x, axis)
+    else:
+        ctx.require_fit([initial], x.dtype, "initial")
+    return out
+
+
+@min_.gradient
+@max_.gradient
+def extreme_gradient(
+    g: Value, out: Value, x: Value, *, axis: Sequence[int], **_: object
+) -> list[Value]:
+    kept = reduced_shape(x.shape, axis)
+    chosen = equal(x, out.reshape(kept)) | isnan(x)
+    g = g.widened().reshape(kept)
+    ties = sum_(chosen, axis=axis, keepdim=True).astype(g.dtype)
+    return [where(chosen, g / where(equal(ties, 0), 1, ties), 0)]
+
+
+mean = _reduction(
+    "mean",
+    "The mean of `x` over some axes, or all of them.\n\nAn empty mean is NaN.",
+    FLOAT,
+    *(_AXIS, _KEEPDIM),
+)
+mean.shape(lambda ctx, x, axis, keepdim: _reduced(ctx, x, x.dtype, axis, keepdim))
+
+
+def precise_mean(x: Value, axis: Sequence[int], keepdim: bool = True) -> Value:
+    """The mean in float64, in which a sum of narrower floats cannot overflow."""
+    count = product(x.shape[each] for each in reduced_axes(axis, x.rank))
+    return sum_(x, axis=axis, dtype="float64", keepdim=keepdim) / count
+
+
+mean.decomposition(lambda x, axis, keepdim: precise_mean(x, axis, keepdim).astype(x.dtype))
+
+mean_all = Op(
+    "mean_all",
+    "The mean of all the elements of `x`.",
+    inputs=[Input("x", FLOAT, "The tensor to reduce.")],
+    outputs=[Output("out", "Has rank 0. NaN if `x` is empty.")],
+)
+mean_all.shape(lambda ctx, x: Spec.of((), x.dtype))
+mean_all.decomposition(lambda x: mean(x))
+
+_TRUTH = "of `x` is non-zero, over some axes or all of them.\n\nOver no elements it is"
+any_ = _reduction("any", f"Whether any element {_TRUTH} false.", ANY, _AXIS, _KEEPDIM)
+all_ = _reduction("all", f"Whether every element {_TRUTH} true.", ANY, _AXIS, _KEEPDIM)
+
+
+@any_.shape
+@all_.shape
+def truth_shape(ctx: ShapeContext, x: Spec, *, axis: Sequence[int], keepdim: bool) -> Spec:
+    return _reduced(ctx, x, "bool", axis, keepdim)
+
+
+any_.decomposition(lambda x, **axes: sum_(not_equal(x, 0), **axes) > 0)
+all_.decomposition(lambda x, **axes: equal(sum_(equal(x, 0), **axes), 0))
+
+squared_l2_norm = Op(
+    "squared_l2_norm",
+    "The sum of the squares of all the elements of `x`.",
+    inputs=[Input("x", FLOAT, "The tensor to reduce.")],
+    outputs=[Output("out", "Has shape `[1]`. 0 if `x` is empty.")],
+)
+squared_l2_norm.shape(lambda ctx, x: Spec.of([1], x.dtype))
+
+
+@squared_l2_norm.decomposition
+def squared_l2_norm_parts(x: Value) -> Value:
+    wide = x.widened()
+    return sum_(wide * wide).astype(x.dtype).reshape([1])
+
+
+reduce_as = Op(
+    "reduce_as",
+    "`x` summed down to the shape of `target`, which must stretch to the shape of `x`.",
+    inputs=[Input("x", REAL, "The terms."), Input("target", REAL, "Only its shape is used.")],
+    outputs=[Output("out", "Has the shape of `target`. Integers give int64.")],
+)
+
+
+@reduce_as.shape
+def reduce_as_shape(ctx: ShapeContext, x: Spec, target: Spec) -> Spec:
+    ctx.stretch(target.shape, x.shape, "target")
+    return Spec.of(target.shape, _total_type(x))
+
+
+def sum_to(x: Value, shape: Sequence[Dim]) -> Value:
+    """`x` summed over the axes along which `shape` stretches to it."""
+    proves, leading = x.builder.proves, x.rank - len(shape)
+    dims: list[Dim] = []
+    axes = []
+    for dim, size in zip(x.shape, (*[1] * leading, *shape)):
+        if dim == size or proves(symbolic.equal(dim, size)) or proves(unequal(size, 1)):
+            dims.append(dim)
+            continue
+        axes.append(len(dims))
+        # Where only the run can tell if `size` is 1, the summed part has size `dim` or 1.
+        dims += [dim] if size == 1 else [dim // symbolic.maximum(size, 1), size]
+    if axes:
+        x = sum_(x.reshape(dims), axis=axes, keepdim=len(dims) == len(shape))
+    return x.reshape(shape)
+
+
+reduce_as.decomposition(lambda x, target: sum_to(x.astype(_total_type(x.spec)), target.shape))
+
+
+def _position_op(name: str, which: str) -> Op:
+    op = Op(
+        name,
+        f"""The position of the {which} element along an axis.
+
+        Ties go to the lower index. NaN beats every number. An empty axis is an error.
+        """,
+        inputs=[Input("x", NUMBER, "The tensor to search.")],
+        attrs=[Attr("axis", "int", "The axis to search. By default, `x` is flattened."), _KEEPDIM],
+        outputs=[Output("out", "int64, with the dims that are not searched.")],
+    )
+
+    @op.shape
+    def position_shape(ctx: ShapeContext, x: Spec, *, axis: int | None, keepdim: bool) -> Spec:
+        axes = () if axis is None else (axis,)
+        out = _reduced(ctx, x, "int64", axes, keepdim)
+        _require_elements(ctx, x, axes)
+        return out
+
+    return op
+
+
+argmin, argmax = _position_op("argmin", "least"), _position_op("argmax", "greatest")
+
+cumulative_sum = Op(
+    "cumulative_sum",
+    "The running sums of `x` along an axis.",
+    inputs=[Input("x", ANY, "The terms.")],
+    attrs=[Attr("axis", "int", "The axis to run along.", -1), _DTYPE],
+    outputs=[Output("out", "Has the shape of `x`.")],
+)
+
+
+@cumulative_sum.shape
+def cumulative_sum_shape(ctx: ShapeContext, x: Spec, *, axis: int, dtype: str | None) -> Spec:
+    ctx.axis(axis, x.rank)
+    return Spec.of(x.shape, _total_type(x, dtype))
+
+
+@cumulative_sum.gradient
+def cumulative_sum_gradient(
+    g: Value, out: Value, x: Value, *, axis: int, **_: object
+) -> list[Value]:
+    return [flip(cumulative_sum(flip(g, axis=axis), axis=axis), axis=axis)]

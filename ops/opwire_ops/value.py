@@ -1,0 +1,143 @@
+"""Values: the tensors that decompositions and gradients are written against."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TypeAlias, Union
+
+from opwire_ops.attributes import Attrs
+from opwire_ops.dtypes import Scalar, compute_type
+from opwire_ops.op import OPS, Op, no_gradients
+from opwire_ops.spec import Spec
+from opwire_ops.symbolic import Condition, Dim, Expr
+from opwire_ops.tape import Step, Tape, note
+
+Operand: TypeAlias = Union["Value", Scalar, Expr]
+
+
+class Builder(ABC):
+    """Where op calls go: into a graph, or among a client's pending work."""
+
+    @abstractmethod
+    def record(self, op: Op, inputs: Sequence[Value | None], attrs: Attrs) -> Sequence[Value]:
+        """Check a call whose inputs and attributes are bound, and give its outputs."""
+
+    def apply(self, op: Op, inputs: Sequence[Value | None], attrs: Attrs) -> Sequence[Value]:
+        """`record`, noted on the tapes that watch any of the inputs."""
+        outputs = self.record(op, inputs, attrs)
+        for value in inputs:
+            if value is not None and value.tapes and op.differentiate is not no_gradients:
+                note(Step(op, inputs, attrs, outputs))
+                break
+        return outputs
+
+    def call(self, op: Op, inputs: Sequence[Operand | None], attrs: Attrs) -> Sequence[Value]:
+        """`apply`, with numbers taking the dtype of the values beside them."""
+        given = op.bind_inputs(inputs)
+
+        def constant(number: Scalar | Expr) -> Value:
+            beside = zip(op.signature.inputs_for(len(given)), given)
+            dtype = next(v.dtype for d, v in beside if isinstance(v, Value) and not d.own_dtype)
+            return self.full((), number, dtype)
+
+        values = [each if isinstance(each, Value | None) else constant(each) for each in given]
+        return self.apply(op, values, op.bind_attrs(attrs))
+
+    def full(self, shape: Sequence[Dim], value: Scalar | Expr, dtype: str) -> Value:
+        attrs = {"shape": tuple(shape), "fill_value": value, "dtype": dtype}
+        return self.call(OPS["full"], [], attrs)[0]
+
+    def arange(self, stop: Dim) -> Value:
+        return self.call(OPS["arange"], [], {"stop": stop})[0]
+
+    def proves(self, condition: Condition) -> bool:
+        """Whether `condition` holds wherever the calls so far are valid."""
+        return condition is True
+
+    def resolve(self, dim: Dim) -> Dim:
+        """`dim` without the symbols that the calls so far have fixed."""
+        return dim
+
+    def settle(self, values: Sequence[Value]) -> None:
+        """Make the dims of `values` fit to be used in attributes."""
+        return
+
+
+class Value:
+    """An immutable tensor. Methods that would change nothing record nothing.
+
+    Attributes:
+        tapes: Those that watch it, because a gradient may flow through it.
+    """
+
+    __slots__ = ("builder", "spec", "tapes")
+
+    def __init__(self, builder: Builder, spec: Spec) -> None:
+        self.builder, self.spec = builder, spec
+        self.tapes: tuple[Tape, ...] = ()
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        return self.spec.shape
+
+    @property
+    def rank(self) -> int:
+        return self.spec.rank
+
+    @property
+    def dtype(self) -> str:
+        return self.spec.dtype
+
+    def astype(self, dtype: str) -> Value:
+        return self if dtype == self.dtype else OPS["astype"](self, dtype=dtype)
+
+    def widened(self) -> Value:
+        """In the dtype that its arithmetic is done in."""
+        return self.astype(compute_type(self.dtype))
+
+    def reshape(self, shape: Sequence[Dim]) -> Value:
+        return self if tuple(shape) == self.shape else OPS["reshape"](self, shape=tuple(shape))
+
+    def broadcast_to(self, shape: Sequence[Dim]) -> Value:
+        return self if tuple(shape) == self.shape else OPS["broadcast_to"](self, shape=tuple(shape))
+
+    def permute(self, axes: Sequence[int]) -> Value:
+        in_order = list(axes) == list(range(self.rank))
+        return self if in_order else OPS["permute_dims"](self, axes=tuple(axes))
+
+    def zeros_like(self) -> Value:
+        return self.builder.full(self.shape, 0, self.dtype)
+
+    def __add__(self, other: Operand) -> Value:
+        return OPS["add"](self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return OPS["subtract"](self, other)
+
+    def __rsub__(self, other: Scalar) -> Value:
+        return OPS["subtract"](other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return OPS["multiply"](self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return OPS["divide"](self, other)
+
+    def __rtruediv__(self, other: Scalar) -> Value:
+        return OPS["divide"](other, self)
+
+    def __neg__(self) -> Value:
+        return OPS["negative"](self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return OPS["less"](self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return OPS["greater"](self, other)
+
+    def __and__(self, other: Value) -> Value:
+        return OPS["logical_and"](self, other)
+
+    def __or__(self, other: Value) -> Value:
+        return OPS["logical_or"](self, other)

@@ -1,0 +1,65 @@
+"""Seeded choices of shapes, axes and arrays."""
+
+import math
+import random
+
+import numpy as np
+
+from opwire_ops.dtypes import FLOAT, INDEX, NUMPY
+
+SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan]
+
+
+class Draw(random.Random):
+    def chance(self, probability):
+        return self.random() < probability
+
+    def size(self):
+        return self.choices([0, 1, 2, 3, 4, 5, 8], [1, 4, 5, 5, 3, 2, 2])[0]
+
+    def shape(self, least=0, most=3):
+        return [self.size() for _ in range(self.randint(least, most))]
+
+    def nearly(self, shape):
+        """`shape`, but now and then with one dim or the rank wrong."""
+        shape = list(shape)
+        if self.chance(0.03):
+            shape.insert(0, self.size())
+        elif shape and self.chance(0.06):
+            shape[self.randrange(len(shape))] = self.size()
+        return shape
+
+    def stretchable(self, shape):
+        kept = shape[self.randint(0, len(shape)) :] if self.chance(0.4) else shape
+        return self.nearly(1 if self.chance(0.25) else size for size in kept)
+
+    def axis(self, rank):
+        return self.randrange(-rank, rank) if rank and self.chance(0.95) else rank
+
+    def integers(self, shape, low, high, dtype=None):
+        values = [self.randint(low, max(low, high)) for _ in range(math.prod(shape))]
+        return np.array(values).astype(NUMPY[dtype or self.choice(INDEX)]).reshape(shape)
+
+    def array(self, shape, dtype, ties=False):
+        if dtype not in FLOAT:
+            limits = np.iinfo("uint8" if dtype == "bool" else dtype)
+            pool = [0, 1, 0, 2] + [limits.min, limits.max, limits.max - 1] * self.chance(0.4)
+            values = [self.choice(pool) for _ in range(math.prod(shape))]
+            return np.array(values, "int64").astype(dtype).reshape(shape)
+        special = 0.2 * self.chance(0.4)
+        usual = (lambda: self.randint(-2, 2) / 2) if ties else (lambda: self.gauss(0, 3))
+        values = [
+            self.choice(SPECIAL) if self.chance(special) else usual()
+            for _ in range(math.prod(shape))
+        ]
+        return np.array(values).astype(NUMPY[dtype]).reshape(shape)
+
+    def scalar(self):
+        return self.choice([0, 1, True, -2.7, 100, 0.1, 2**53 + 1 if self.chance(0.3) else 3])
+
+    def size_tensor(self):
+        return (
+            self.integers(self.choice([[], [1]]), -self.chance(0.1), 6)
+            if self.chance(0.3)
+            else None
+        )
