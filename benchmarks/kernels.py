@@ -13,7 +13,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from opwire_kernels.executor import run_program
 from opwire_kernels.planner import Program
 from opwire_ops.graph import graph_of_call
 from timing import median_seconds
-from workloads import Workload, workloads
+from workloads import Workload, model_workloads, workloads
 
 
 def to_torch(array: np.ndarray, device: str) -> torch.Tensor:
@@ -75,19 +75,24 @@ def measure(device: Device, work: Workload, rounds: int) -> dict[str, float]:
 def report(device: Device, scale: int, options: argparse.Namespace) -> None:
     peers = f"torch {torch.__version__}, NumPy {np.__version__}"
     print(f"\n{device.kind}: {device.description}; {peers}\n")
+    for table in (workloads, model_workloads):
+        chosen = (work for work in table(scale) if not options.ops or work.op in options.ops)
+        print_table(device, chosen, options.rounds)
+
+
+def print_table(device: Device, works: Iterable[Workload], rounds: int) -> None:
     print("| Op | Size | opwire, ms | torch, ms | NumPy, ms | torch / opwire |")
     print("|---|---|--:|--:|--:|--:|")
     ratios = []
-    for work in workloads(scale):
-        if options.ops and work.op not in options.ops:
-            continue
-        times = measure(device, work, options.rounds)
+    for work in works:
+        times = measure(device, work, rounds)
         ratios.append(times["torch"] / times["opwire"])
         cells = [
             f"{times[n] * 1e3:.2f}" if n in times else "" for n in ("opwire", "torch", "numpy")
         ]
         print(f"| {work.op} | {work.size} | {' | '.join(cells)} | {ratios[-1]:.2f} |", flush=True)
-    print(f"\nGeometric mean of torch / opwire: {statistics.geometric_mean(ratios):.2f}")
+    if ratios:
+        print(f"\nGeometric mean of torch / opwire: {statistics.geometric_mean(ratios):.2f}\n")
 
 
 def main() -> None:

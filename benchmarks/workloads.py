@@ -208,3 +208,29 @@ def workloads(scale: int) -> Iterator[Workload]:
         _torch_ctc,
         None,
     )
+
+
+def model_workloads(scale: int) -> Iterator[Workload]:
+    """The reductions, norms, products and gathers that models are built from."""
+    rng, rows = np.random.default_rng(0), 4096 * scale
+    x, size = rng.standard_normal((rows, 4096), "float32"), f"{rows} x 4096"
+    square, weights = x[: 1024 * scale, : 1024 * scale].copy() / 32, x[:2].copy()
+    ids = rng.integers(0, rows, rows)
+    for axis in (1, 0):
+        yield Workload(
+            "mean", f"{size}, axis {axis}", [x], {"axis": axis}, lambda x, a=axis: x.mean(a), None
+        )
+    yield Workload("max", f"{size}, axis 1", [x], {"axis": 1}, lambda x: x.amax(1), None)
+    yield Workload("log_softmax", size, [x], {}, lambda x: x.log_softmax(1), None)
+    yield Workload(
+        "layer_norm",
+        size,
+        [x, *weights],
+        {},
+        lambda x, *w: functional.layer_norm(x, [4096], *w),
+        None,
+    )
+    yield Workload("tanh", size, [x], {}, torch.tanh, None)
+    yield Workload("matmul", f"{len(square)} squared", [square] * 2, {}, torch.matmul, None)
+    yield Workload("take", f"rows of {size}", [x, ids], {}, lambda x, i: x.index_select(0, i), None)
+    yield Workload("topk", f"8 of {size}", [x], {"k": 8}, lambda x: x.topk(8)[0], None, (0,))

@@ -101,6 +101,19 @@ def test_what_fuses(function, shapes, kinds):
     assert [*map(kind, steps_of(function, *shapes))] == kinds
 
 
+def test_assignments_write_into_a_temporary_that_is_dead():
+    def function(x):
+        for row in (1, 2, 3):
+            x[row] = x[row - 1] * 2
+        before = x[:2]
+        x[0] = 0
+        x[1] = x[2]
+        return x, before
+
+    writes = [step for step in steps_of(function, [4, 2]) if kind(step) == "slice_scatter"]
+    assert [step.owns_first for step in writes] == [False, True, True, False, False]
+
+
 def test_scalars_and_sizes_are_not_part_of_a_kernel():
     def kernels(rows, a, b):
         steps = steps_of(lambda x, y: ((x * a + y) * b).max(1), [rows, 4], [4], dtype="float16")

@@ -11,7 +11,7 @@ from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import ResourceExhausted, quote
 from opwire_ops.spec import Spec, extent, format_dims
 
-# A NumPy or a CuPy array. Kernels never change one that they are given, so views are safe.
+# A NumPy or a CuPy array. Kernels change none that anything else can see, so views are safe.
 Array: TypeAlias = Any
 
 

@@ -10,7 +10,8 @@ from opwire_kernels.fusion.evaluate import contiguous
 from opwire_kernels.fusion.fuser import FusedStep
 from opwire_kernels.fusion.reduce import run_step
 from opwire_kernels.kernel import KERNELS, Call
-from opwire_kernels.planner import KernelStep, Program, Segment
+from opwire_kernels.planner import Program, Segment
+from opwire_kernels.steps import KernelStep
 from opwire_ops.binding import bind_symbols
 from opwire_ops.errors import Error, ResourceExhausted
 from opwire_ops.inference import Ledger
@@ -121,11 +122,11 @@ def _run_segment(
 
 
 def _run_kernel(device: Device, step: KernelStep, arrays: Sequence[Array]) -> dict[str, Array]:
-    node, specs = step
+    node, specs, owns_first = step
     declared = OPS[node.op].signature.inputs
     if any(each.is_size and array is not None for each, array in zip(declared, arrays)):
         shown = [None if a is None else each.describe(a) for each, a in zip(declared, arrays)]
         specs = OPS[node.op].infer(shown, node.attrs, Ledger())
-    call = Call(device, specs, [*map(bool, node.outputs)])
+    call = Call(device, specs, [*map(bool, node.outputs)], owns_first)
     results = KERNELS[node.op](call, *arrays, **node.attrs)
     return {name: result for name, result in zip(node.outputs, results) if name}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from opwire_kernels.device import Array, Device
+from opwire_kernels.fusion.evaluate import copy
 from opwire_ops.op import Op
 from opwire_ops.spec import Spec
 
@@ -12,6 +13,8 @@ Kernel = Callable[..., Sequence[Array | None]]
 K = TypeVar("K", bound=Kernel)
 
 KERNELS: dict[str, Kernel] = {}
+# The ops whose one output is never a view, and so can be overwritten once it is dead.
+OWN_MEMORY: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -21,19 +24,34 @@ class Call:
     Attributes:
         outputs: From the shape rule. Only sizes that depend on data are still symbolic.
         wanted: Which outputs are read. The kernel may give None for the others.
+        owns_first: The first input is a C-contiguous temporary that nothing will read again.
     """
 
     device: Device
     outputs: Sequence[Spec]
     wanted: Sequence[bool]
+    owns_first: bool = False
 
     def empty(self, position: int = 0) -> Array:
         """Memory for one of the outputs."""
         return self.device.empty(self.outputs[position].sizes, self.outputs[position].dtype)
 
+    def writable(self, first: Array) -> Array:
+        """The contents of the first input, in memory that the kernel may change."""
+        if self.owns_first:
+            return first
+        out = self.empty()
+        copy(self.device, out, first)
+        return out
 
-def kernel(op: Op) -> Callable[[K], K]:
-    """Register ``function(call, *arrays, **attrs)``, which gives the op's outputs."""
+
+def kernel(op: Op, *, own_memory: bool = False) -> Callable[[K], K]:
+    """Register ``function(call, *arrays, **attrs)``, which gives the op's outputs.
+
+    An output may be a view of the first input, unless `own_memory`, but of no other.
+    """
+    if own_memory:
+        OWN_MEMORY.add(op.name)
 
     def register(function: K) -> K:
         if KERNELS.setdefault(op.name, function) is not function:

@@ -7,12 +7,11 @@ that reads a size which depends on data, and the next is planned when that size 
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from opwire_kernels import ops as _registers_kernels  # noqa: F401
-from opwire_kernels.fusion.fuser import FusedStep, fuse
 from opwire_kernels.kernel import KERNELS
 from opwire_kernels.lru import Lru
+from opwire_kernels.steps import Step, schedule
 from opwire_ops.binding import bind_symbols, with_sizes, with_symbols
 from opwire_ops.builder import GraphBuilder, name_of
 from opwire_ops.graph import Graph, Node
@@ -24,29 +23,6 @@ from opwire_ops.value import Value
 CACHED_NODES = 40_000
 _ENTRY_WEIGHT = 8
 _serials = itertools.count()
-
-
-class KernelStep(NamedTuple):
-    """One call of an op's kernel. An output that nothing reads is named ""."""
-
-    node: Node
-    specs: Sequence[Spec]
-
-    @property
-    def inputs(self) -> Sequence[str]:
-        return self.node.inputs
-
-    @property
-    def outputs(self) -> Sequence[str]:
-        return self.node.outputs
-
-
-class Step(NamedTuple):
-    """Work, the graph's node that its errors name, and the values that are dead after it."""
-
-    work: FusedStep | KernelStep
-    source: Node
-    frees: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -139,7 +115,7 @@ class Program:
             for name, value in values.items()
             if name not in imports and self.last_reader.get(name, -1) >= end
         }
-        steps = _schedule(builder, sources, set(exports.values()))
+        steps = schedule(builder.nodes, builder.specs, sources, set(exports.values()))
         unsized = [name for name in exports if not values[name].spec.is_concrete]
         weight = sum(map(_weigh, builder.nodes)) + len(imports) + len(exports)
         return Segment(steps, imports, exports, unsized, binding, end, weight)
@@ -148,19 +124,3 @@ class Program:
 def _weigh(node: Node) -> int:
     listed = sum(len(value) for value in node.attrs.values() if isinstance(value, tuple | list))
     return 1 + (len(node.inputs) + len(node.outputs) + listed) // 8
-
-
-def _schedule(builder: GraphBuilder, sources: Sequence[Node], exported: set[str]) -> list[Step]:
-    steps = []
-    live = {"", *exported}
-    for position, work in reversed(fuse(builder.nodes, builder.specs, exported)):
-        planned: FusedStep | KernelStep
-        if isinstance(work, Node):
-            wanted = [name if name in live else "" for name in work.outputs]
-            node = Node(work.op, work.inputs, work.attrs, wanted)
-            planned = KernelStep(node, [builder.specs[name] for name in work.outputs])
-        else:
-            planned = work
-        steps.append(Step(planned, sources[position], [*{*work.inputs} - live]))
-        live.update(work.inputs)
-    return steps[::-1]

@@ -59,9 +59,10 @@ def assert_matches_plain(device, op, inputs, attrs):
 
 def assert_fused_is_unfused(device, graph, inputs, unfused_on=None):
     """Fusion must not change a bit."""
+    arrays = [*inputs, *graph.constants.values()]
 
     def run(runner, device):
-        outputs = runner(device, Program(graph), [device.upload(x) for x in inputs])
+        outputs = runner(device, Program(graph.lifted()), [*map(device.upload, arrays)])
         return [device.download(each) for each in outputs]
 
     assert_same(run(run_program, device), run(run_unfused, unfused_on or device), note=str(graph))

@@ -135,6 +135,12 @@ LARGE_CALLS = {
         [awkward(r, n, "float32")],
         {"descending": True},
     ),
+    "best_first/ties": lambda r, n: ("topk", [awkward(r, (n, 200), "float32")], {"k": 7}),
+    "best_first/extremes": lambda r, n: (
+        "topk",
+        [r.choice([-(2**63), 2**63 - 1], (80, n), p=[0.03, 0.97])],
+        {"k": 5, "axis": 0, "largest": False},
+    ),
     "take_rows/slices": lambda r, n: ("unique", [r.integers(-2, 2, (3, n), "int32")], {"axis": 1}),
     "find_runs/int64": lambda r, n: ("unique_consecutive", [runs(r, n)], {}),
     "ctc/float32": lambda r, n: ctc(r, n, "float32"),

@@ -13,8 +13,17 @@ def _float(x):
     return x.astype("float32") if x.dtype.kind in "iub" else x
 
 
+def _assigned(x, y, draw):
+    out = x + y
+    earlier = out[..., ::-1] if out.ndim else out
+    for index in draw.sample([0, -1, slice(1, None), [0, 0]], 2) if out.ndim else ():
+        out[index] = draw.choice([3, out[0], earlier[-1]])
+    return out + earlier if draw.chance(0.5) else out
+
+
 # Each takes two values and a Draw. Their results do not depend on the library that computes them.
 EXACT = [
+    _assigned,
     lambda x, y, d: x + y,
     lambda x, y, d: x - y * d.choice([2, 0.5]),
     lambda x, y, d: x * y,

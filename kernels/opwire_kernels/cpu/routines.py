@@ -1,5 +1,5 @@
 """Importing this module loads numba and registers every tuned CPU routine."""
 
-from opwire_kernels.cpu import ctc, fusion, indexing, masks, pooling, search, unique
+from opwire_kernels.cpu import ctc, fusion, indexing, masks, pooling, search, sorting, unique
 
-__all__ = ["ctc", "fusion", "indexing", "masks", "pooling", "search", "unique"]
+__all__ = ["ctc", "fusion", "indexing", "masks", "pooling", "search", "sorting", "unique"]

@@ -15,7 +15,7 @@ _MAX_DIGIT_BITS = 11  # The ends of this many buckets still fit in a core's own 
 
 
 @inlined
-def _key(bits: Any, top: Any, infinity: Any) -> Any:
+def order_key(bits: Any, top: Any, infinity: Any) -> Any:
     """`order_keys` for one item. `top` masks off the sign."""
     magnitude = bits & top
     as_float = choose(magnitude > infinity, infinity + 1, choose(bits < 0, -magnitude, magnitude))
@@ -25,9 +25,9 @@ def _key(bits: Any, top: Any, infinity: Any) -> Any:
 @loop
 def _key_range(start: int, stop: int, items: Array, top: int, infinity: int) -> tuple[int, int]:
     part = items[start:stop]
-    least = greatest = _key(part[0], top, infinity)
+    least = greatest = order_key(part[0], top, infinity)
     for i in range(len(part)):
-        key = _key(part[i], top, infinity)
+        key = order_key(part[i], top, infinity)
         least, greatest = min(least, key), max(greatest, key)
     return least, greatest
 
@@ -46,7 +46,9 @@ def _pack(
 ) -> None:
     part, out = items[start:stop], words[start:stop]
     for i in range(len(part)):
-        digit = (np.uint64(_key(part[i], top, infinity)) - np.uint64(least)) >> np.uint64(shift)
+        digit = (np.uint64(order_key(part[i], top, infinity)) - np.uint64(least)) >> np.uint64(
+            shift
+        )
         out[i] = digit << np.uint64(index_bits) | np.uint64(start + i)
 
 

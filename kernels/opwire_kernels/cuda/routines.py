@@ -13,6 +13,7 @@ from opwire_kernels.ops.indexing import gather, scatter, strides_of
 from opwire_kernels.ops.masks import compress, fill_prefixes, mark_classes
 from opwire_kernels.ops.pooling import scatter_last
 from opwire_kernels.ops.search import search_rows
+from opwire_kernels.ops.sorting import best_first
 from opwire_kernels.ops.unique import find_runs, stable_order, take_rows
 
 __all__ = ["ctc", "fusion"]
@@ -124,6 +125,9 @@ def _(device: Launcher, items: Array, infinity: int) -> Array:
     while keys.shape[1] > _SORTED_COLUMNS:
         keys = _ranked_groups(device, keys)
     return device.xp.lexsort(contiguous(device, keys.T[::-1]))
+
+
+best_first.tuned("cuda")(best_first.plain)  # CuPy sorts all the rows at once.
 
 
 def _ranked_groups(device: Launcher, keys: Array) -> Array:

@@ -9,7 +9,7 @@ from opwire_ops import catalog
 from opwire_ops.dtypes import Scalar
 
 
-@kernel(catalog.creation.full)
+@kernel(catalog.creation.full, own_memory=True)
 def full(call: Call, *, fill_value: Scalar, **_: object) -> list[Array]:
     out = call.empty()
     fill(call.device, out, fill_value)

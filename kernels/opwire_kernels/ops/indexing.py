@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opwire_kernels.device import Array, Device, bits_of, dtype_of
-from opwire_kernels.fusion.evaluate import cast, contiguous, copy
+from opwire_kernels.fusion.evaluate import cast, contiguous
 from opwire_kernels.kernel import Call, kernel
 from opwire_kernels.ops.indices import first_outside, refuse_index
 from opwire_kernels.ops.movement import stretched
@@ -82,21 +82,20 @@ def take_along_axis(call: Call, arr: Array, indices: Array, *, axis: int) -> lis
     return _gathered(call, arr, places, axis % arr.ndim, call.outputs[0].sizes)
 
 
-@kernel(catalog.indexing.put_along_axis)
+@kernel(catalog.indexing.put_along_axis, own_memory=True)
 def put_along_axis(
     call: Call, arr: Array, indices: Array, values: Array, *, axis: int, reduce: str
 ) -> list[Array]:
     device, axis, dtype = call.device, axis % arr.ndim, dtype_of(arr)
     indices = _checked(device, indices, arr.shape[axis])
     if not (arr.size and indices.size):
-        return [arr]
+        return [call.writable(arr)]
     adds = reduce == "add"
     if adds and arr.itemsize < 4:  # Halves must round once, and GPUs add nothing narrower.
         wide = "int32" if compute_type(dtype) == dtype else "float32"
         out, values = cast(device, arr, wide), cast(device, values, wide)
     else:
-        out = call.empty()
-        copy(device, out, arr)
+        out = call.writable(arr)
     shape = (*arr.shape[:axis], indices.shape[axis], *arr.shape[axis + 1 :])
     cells, places, terms = (_folded(device, a, axis, shape) for a in (out, indices, values))
     if not adds:

@@ -58,7 +58,7 @@ def reshape(call: Call, x: Array, _: Array, **__: object) -> list[Array]:
     return [(x if is_view else contiguous(call.device, x)).reshape(shape)]
 
 
-@kernel(catalog.layout.concat)
+@kernel(catalog.layout.concat, own_memory=True)
 def concat(call: Call, *pieces: Array, axis: int) -> list[Array]:
     out = call.empty()
     cuts = pairwise(accumulate((piece.shape[axis] for piece in pieces), initial=0))
@@ -81,7 +81,7 @@ def unbind(call: Call, x: Array, *, axis: int) -> list[Array]:
     return [rows[index, ...] for index in range(len(rows))]
 
 
-@kernel(catalog.layout.pad)
+@kernel(catalog.layout.pad, own_memory=True)
 def pad(call: Call, x: Array, *, paddings: Sequence[int], pad_value: Scalar) -> list[Array]:
     out = interior = call.empty()
     borders = []
@@ -96,10 +96,9 @@ def pad(call: Call, x: Array, *, paddings: Sequence[int], pad_value: Scalar) -> 
     return [out]
 
 
-@kernel(catalog.slicing.slice_scatter)
+@kernel(catalog.slicing.slice_scatter, own_memory=True)
 def slice_scatter(call: Call, x: Array, values: Array, **slices: Sequence[int]) -> list[Array]:
-    out = call.empty()
-    copy(call.device, out, x)
+    out = call.writable(x)
     copy(call.device, _region(out, **slices), values)
     return [out]
 

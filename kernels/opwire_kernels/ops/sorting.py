@@ -1,23 +1,44 @@
-"""argsort. Floats are sorted by integer keys, as in unique."""
+"""argsort and topk. Floats are sorted by integer keys, as in unique."""
 
-from opwire_kernels.device import Array, bits_of, dtype_of
+from opwire_kernels.device import Array, Device, bits_of, dtype_of
 from opwire_kernels.fusion.evaluate import cast
 from opwire_kernels.kernel import Call, kernel
+from opwire_kernels.ops.indexing import take_along_axis
 from opwire_kernels.ops.unique import infinity_bits, order_keys, stable_order
+from opwire_kernels.routine import routine
 from opwire_ops import catalog
+
+
+@routine(1 << 17)
+def best_first(device: Device, rows: Array, infinity: int, count: int, descending: bool) -> Array:
+    """For each row of bits, the first `count` of the positions that sort it stably."""
+    keys = order_keys(rows, infinity)
+    if descending:
+        keys = ~keys
+    if len(keys) == 1:
+        return stable_order(device, keys.reshape(-1, 1), 0)[None, :count]
+    return device.xp.argsort(keys, axis=-1, kind="stable")[:, :count]
+
+
+def _positions(device: Device, x: Array, axis: int, count: int, descending: bool) -> Array:
+    moved = device.xp.moveaxis(x, axis, -1)
+    shape = (*moved.shape[:-1], count)
+    if not all(shape):
+        return device.xp.moveaxis(device.empty(shape, "int64"), -1, axis)
+    rows = bits_of(cast(device, moved, "int16" if x.itemsize == 1 else dtype_of(x)))
+    infinity = infinity_bits(dtype_of(x))
+    order = best_first(device, rows.reshape(-1, x.shape[axis]), infinity, count, descending)
+    return device.xp.moveaxis(cast(device, order, "int64").reshape(shape), -1, axis)
 
 
 @kernel(catalog.sorting.argsort)
 def argsort(call: Call, x: Array, *, axis: int, descending: bool) -> list[Array]:
-    device, xp = call.device, call.device.xp
-    if not x.size:
-        return [call.empty()]
-    rows = cast(device, xp.moveaxis(x, axis, -1), "int16" if x.itemsize == 1 else dtype_of(x))
-    keys = order_keys(bits_of(rows), infinity_bits(dtype_of(x))).reshape(-1, rows.shape[-1])
-    if descending:
-        keys = ~keys
-    if len(keys) == 1:
-        order = stable_order(device, keys.reshape(-1, 1), 0)
-    else:
-        order = xp.argsort(keys, axis=-1, kind="stable")
-    return [xp.moveaxis(cast(device, order, "int64").reshape(rows.shape), -1, axis)]
+    return [_positions(call.device, x, axis, x.shape[axis], descending)]
+
+
+@kernel(catalog.sorting.topk)
+def topk(call: Call, x: Array, *, k: int, axis: int, largest: bool, sorted: bool) -> list[Array]:
+    if not x.ndim:
+        return [x, call.device.zeros((), "int64")]
+    best = _positions(call.device, x, axis, k, largest)
+    return [*take_along_axis(call, x, best, axis=axis), best]
