@@ -138,7 +138,10 @@ def index_row(signature: Signature) -> str:
 
 def generate() -> dict[Path, str]:
     signatures = all_signatures()
-    functions = [_FUNCTIONS_HEADER.format(names=sorted(OPS)), *map(function, signatures)]
+    # The functions of the ops with no input are written by hand, to take NumPy's arguments.
+    mirrored = [signature for signature in signatures if signature.inputs]
+    header = _FUNCTIONS_HEADER.format(names=[signature.name for signature in mirrored])
+    functions = [header, *map(function, mirrored)]
     index = "\n".join(map(index_row, signatures))
     return {
         FUNCTIONS: formatted("\n\n".join(functions)),

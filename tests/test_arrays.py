@@ -171,6 +171,7 @@ def test_reduction_methods(client, method):
         x = np.array([[0, 2, 1], [4, 4, 1]]).astype(dtype)
         got, want = (np.asarray(getattr(each, method)(**options)) for each in (ow.asarray(x), x))
         assert_same([got], [want], 1e-6)
+        assert_same([np.asarray(getattr(np, method)(ow.asarray(x), **options))], [want], 1e-6)
 
 
 def test_shaping_methods_and_creation(client):
@@ -194,6 +195,9 @@ def test_shaping_methods_and_creation(client):
         [np.int8([1, 1]), np.float16([2.5] * 2), np.int8([[1, 2]] * 2), np.int8([1, 2] * 2)],
     )
     assert f"{row.mean():.2f}" == "1.50"
+    made = [ow.arange(3), ow.arange(5, 1, -2), ow.full((2,), 1.5), np.transpose(row[None])]
+    want = [np.arange(3), np.array([5, 3]), np.full(2, 1.5), np.int8([[1], [2]])]
+    assert_same(ow.fetch(made), want)
 
 
 @pytest.mark.parametrize("dtype", ANY)

@@ -295,7 +295,8 @@ def test_each_op_has_a_typed_and_documented_function(name):
     parameters = inspect.signature(function).parameters
     assert list(parameters) == [each.name for each in (*declared.inputs, *declared.attrs)]
     assert all(each.annotation is not each.empty for each in parameters.values())
-    assert all(parameters[a.name].kind is inspect.Parameter.KEYWORD_ONLY for a in declared.attrs)
+    kinds = {parameters[attr.name].kind.name for attr in declared.attrs}
+    assert kinds <= {"KEYWORD_ONLY" if declared.inputs else "POSITIONAL_OR_KEYWORD"}
     assert function.__doc__.startswith(declared.summary)
 
 

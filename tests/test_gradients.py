@@ -300,6 +300,25 @@ def test_python_may_read_values_and_use_threads_while_differentiating(client):
     assert [float(ow.grad(function)(x)) for x in (3.0, -3.0)] == [6, -1]
 
 
+def test_gradients_flow_through_lists_and_scalar_attributes(client):
+    def assigned(a):
+        z = ow.zeros(2)
+        z[:] = [a, 1]
+        return z.sum()
+
+    x = ow.asarray([1.0, 2.0])
+    assert ow.fetch(ow.grad(lambda pair: ow.square(pair).sum())([1.0, 2.0])) == [2, 4]
+    for function, want in [
+        (lambda a: (x * [a, a * a]).sum(), 13),
+        (assigned, 1),
+        (lambda a: ow.leaky_relu(-x, negative_slope=a).sum(), -3),
+        (lambda a: ow.pad(x, paddings=[2, 1], pad_value=a).sum() + ow.full(4, a).sum(), 7),
+    ]:
+        assert float(ow.grad(function)(3.0)) == want
+    with pytest.raises(ow.NoGradient, match="max has no gradient by its attribute initial"):
+        ow.grad(lambda a: ow.max(x, initial=a))(3.0)
+
+
 def test_half_types_get_gradients_of_their_own_dtype(client):
     x, y, weight = np.float16([-60000]), np.float32([60000]), np.float16([0.5, 0.25])
     gradients = ow.grad(lambda *xs: ow.lerp(*xs).sum() / 4, (0, 1, 2))(x, y, weight)

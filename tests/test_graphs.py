@@ -88,6 +88,8 @@ def test_a_shape_tensor_drives_a_reshape(client):
     [
         (lambda x: x @ x, ow.ShapeError, "inner sizes 3 and N \\+ 4"),
         (lambda x: x if x.sum() > 0 else -x, ow.InvalidArgument, "has no value while"),
+        (lambda x: x if x.shape[0] == 5 else -x, ow.InvalidArgument, "has no value while"),
+        (lambda x: range(x.shape[0]), ow.CannotInfer, r"the size is N \+ 4"),
         (lambda x: list(x), ow.CannotInfer, r"Use \.shape\[0\]"),
         (lambda x: x.to_device("cpu"), ow.InvalidArgument, "one device"),
     ],

@@ -40,7 +40,7 @@ def test_it_captures_again_for_shapes_and_dtypes_but_not_for_values(client):
 
 def test_a_number_that_python_needs_is_captured_for_each_value(client):
     def function(x, axis, slope, row, scale, mode, is_on):
-        y = ow.leaky_relu(x, negative_slope=slope).sum(axis) * scale + x[row, 0] + 10**-axis
+        y = ow.leaky_relu(x, negative_slope=float(slope)).sum(axis) * scale + x[row, 0] + 10**-axis
         return y if is_on and mode == "plain" else -y
 
     jitted, captures = counted(function)
@@ -146,3 +146,83 @@ def test_methods_and_odd_arguments(client):
     assert Model(1.0).apply(1.0, "kept")[1] == "kept"
     with pytest.raises(ow.InvalidArgument, match="hashable"):
         Model(1.0).apply(1.0, {1, 2})
+
+
+def assert_same_as_eager(function, *make_calls):
+    """Both what it returns, and what it does to its arguments."""
+    jitted = ow.jit(function)
+    for make in make_calls * 2:
+        ours, theirs = make(), make()
+        got, want = (ow.fetch([f(*call), call]) for f, call in ((jitted, ours), (function, theirs)))
+        np.testing.assert_equal(got, want)
+
+
+def test_changes_to_lists_and_dicts_take_effect(client):
+    def step(state, log):
+        state["w"] = state["w"] * 2
+        state["inner"][0] -= 1
+        state["t"] += 1
+        del state["old"]
+        log.append(state["w"].sum())
+
+    assert_same_as_eager(
+        step, lambda: ({"w": ow.ones(2), "inner": [ow.ones(1)], "t": 3, "old": 0}, [])
+    )
+
+
+def test_one_array_passed_twice(client):
+    def bump(a, b):
+        a += 1
+        b += 1
+
+    assert_same_as_eager(bump, lambda: [ow.zeros(1)] * 2, lambda: [ow.zeros(1), ow.zeros(1)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x * ow.asarray([1] * n).sum(),
+        lambda x, n: ow.stack([x] * n),
+        lambda x, n: x * {2: 5, 300: 7}[n],
+        lambda x, n: x * {"w2": 5, "w300": 7}[f"w{n}"],
+        lambda x, n: x + round(n / 7),
+        lambda x, n: (x < n, x == -n),
+    ],
+)
+def test_ints_act_as_they_do_in_python(client, function):
+    assert_same_as_eager(
+        function, *(lambda n=n: (ow.asarray([0, 44, 254], "uint8"), n) for n in (2, 300))
+    )
+
+
+def test_an_int_that_does_not_fit_is_refused_at_each_call(client):
+    shifted, x = ow.jit(lambda x, n: x + n), np.uint8([1])
+    assert shifted(x, 9).tolist() == [10]
+    with pytest.raises(ow.InvalidArgument, match="300 does not fit uint8"):
+        shifted(x, 300)
+
+
+def test_numbers_in_attributes_lists_and_results_capture_nothing(client):
+    def step(x, t):
+        padded = ow.pad(ow.leaky_relu(-x, negative_slope=t), paddings=[1, 0], pad_value=t)
+        return (padded * [t, 1] + ow.full(2, t, x.dtype))[1:], t + 1
+
+    jitted, captures = counted(step)
+    got = want = (np.float32([1]), 0.5)
+    for _ in range(3):
+        got, want = jitted(*got), step(ow.asarray(want[0]), want[1])
+    assert_same([np.asarray(got[0])], [np.asarray(want[0])])
+    assert (float(got[1]), len(captures)) == (3.5, 1)
+
+
+def test_a_size_that_depends_on_data_is_a_number_but_takes_no_branch(client):
+    def scaled(x):
+        count = x[x > 1].shape[0]
+        return count, x * count**-0.5, ow.where(count == 0, 7, x), 1 if count >= 0 else 2
+
+    assert_same_as_eager(
+        scaled, lambda: [ow.asarray([2.0, 3, 4, 5])], lambda: [ow.asarray([2.0, 0, 0, 0])]
+    )
+    for branch in (lambda n: n == 0, lambda n: n, lambda n: n > 2):
+        with pytest.raises(ow.InvalidArgument, match="has no value while"):
+            ow.jit(lambda x, branch=branch: x if branch(x[x > 1].size) else -x)(np.ones(3))

@@ -11,7 +11,7 @@ import numpy as np
 from opwire import _dlpack, _indexing, _operators
 from opwire._client import Client, current_client
 from opwire._convert import to_numpy
-from opwire._operands import record_call, recorder_for, to_value
+from opwire._operands import record_call, recorder_for, stacked, to_value
 from opwire._recorder import Cell, Recorder, recorder_of, tracing
 from opwire._session import Session
 from opwire._trees import flatten, unflatten
@@ -30,6 +30,8 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
+        if op == "multiply" and isinstance(other, list | tuple) and self._is_int():
+            return NotImplemented  # Python then repeats the list.
         if swapped:
             return Array(*_operators.binary(op, other, self))
         return Array(*_operators.binary(op, self, other))
@@ -76,10 +78,14 @@ class Array(Cell):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Ints. Inside `capture` and `jit`, a size that is not known yet is an `Expr`."""
+        """Ints. Inside `capture` and `jit`, a size that is not known yet is symbolic."""
         value = self._value
         value.builder.settle([value])
-        return value.shape
+        if value.spec.is_concrete:
+            return value.shape
+        from opwire._sizes import size_of  # Its class is a subclass of this one.
+
+        return tuple(size_of(dim, value.builder) for dim in value.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -123,33 +129,49 @@ class Array(Cell):
         """An Array that later assignments to this one do not reach. It costs nothing."""
         return Array(recorder_for([self]).adopt(self), self._weak)
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("sum", self, axis=axis, keepdim=keepdims)[0]
+    # NumPy's functions of the same names call these, with `out=None`.
 
-    def prod(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("prod", self, axis=axis, keepdim=keepdims)[0]
+    def sum(
+        self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> Array:
+        return _reduced(
+            "sum", self if dtype is None else self.astype(dtype), axis, out, keepdims, dtype
+        )
 
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    def prod(
+        self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> Array:
+        return _reduced(
+            "prod", self if dtype is None else self.astype(dtype), axis, out, keepdims, dtype
+        )
+
+    def mean(
+        self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> Array:
         floats = self if self._value.dtype in dtypes.FLOAT else self.astype("float64")
-        return call("mean", floats, axis=axis, keepdim=keepdims)[0]
+        return _reduced("mean", floats, axis, out, keepdims, dtype)
 
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("min", self._real(), axis=axis, keepdim=keepdims)[0].astype(self.dtype)
+    def min(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Array:
+        return _reduced("min", self._real(), axis, out, keepdims, self.dtype)
 
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("max", self._real(), axis=axis, keepdim=keepdims)[0].astype(self.dtype)
+    def max(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Array:
+        return _reduced("max", self._real(), axis, out, keepdims, self.dtype)
 
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
-        return call("argmin", self._real(), axis=axis, keepdim=keepdims)[0]
+    def argmin(self, axis: int | None = None, out: None = None, keepdims: bool = False) -> Array:
+        return _reduced("argmin", self._real(), axis, out, keepdims)
 
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Array:
-        return call("argmax", self._real(), axis=axis, keepdim=keepdims)[0]
+    def argmax(self, axis: int | None = None, out: None = None, keepdims: bool = False) -> Array:
+        return _reduced("argmax", self._real(), axis, out, keepdims)
 
-    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("any", self, axis=axis, keepdim=keepdims)[0]
+    def any(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Array:
+        return _reduced("any", self, axis, out, keepdims)
 
-    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Array:
-        return call("all", self, axis=axis, keepdim=keepdims)[0]
+    def all(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Array:
+        return _reduced("all", self, axis, out, keepdims)
+
+    def _is_int(self) -> bool:
+        """Whether it stands for a Python int."""
+        return self._weak is not None and self._value.dtype == "int64" and not self.ndim
 
     def _real(self) -> Array:
         return self if self._value.dtype in dtypes.REAL else self.astype("int32")
@@ -198,9 +220,9 @@ class Array(Cell):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a rank-0 array has no length")
-        if isinstance(length := self.shape[0], Expr):
+        if not isinstance(length := self.shape[0], int):
             raise CannotInfer(f"len() must give an int, but the size is {length}. Use .shape[0].")
-        return int(length)
+        return length
 
     def __iter__(self) -> Iterator[Array]:
         return (self[position] for position in range(len(self)))
@@ -223,7 +245,20 @@ class Array(Cell):
         return int(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
+        return format(self.item(), spec) if spec else str(self)
+
+    # Where it stands for a Python number, these give what the number would.
+
+    def __str__(self) -> str:
+        return repr(self) if self._weak is None else str(self.tolist())
+
+    def __hash__(self) -> int:
+        if self._weak is None:
+            raise TypeError("unhashable type: 'opwire.Array'")
+        return hash(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
 
     __add__, __radd__, __iadd__ = _operators_of("add")
     __sub__, __rsub__, __isub__ = _operators_of("subtract")
@@ -278,9 +313,18 @@ class Array(Cell):
         return f"<opwire.Array {value.dtype}[{', '.join(dims)}] {where}>"
 
 
+def _reduced(op: str, x: Array, axis: Axes, out: None, keepdims: bool, dtype: Any = None) -> Array:
+    if out is not None:
+        raise TypeError(f"{op} of an opwire.Array takes no out. Assign its result.")
+    [result] = call(op, x, axis=axis, keepdim=keepdims)
+    return result if dtype is None else result.astype(dtype)
+
+
 def _listed(arguments: tuple[Any, ...]) -> Any:
     """The sizes or axes of a method that takes them one by one, or as one sequence."""
-    is_one_list = len(arguments) == 1 and isinstance(arguments[0], list | tuple | range)
+    if len(arguments) == 1 and isinstance(only := arguments[0], np.ndarray):
+        return only.ravel().tolist()
+    is_one_list = len(arguments) == 1 and isinstance(arguments[0], list | tuple | range | None)
     return arguments[0] if is_one_list else arguments
 
 
@@ -307,16 +351,9 @@ def asarray(value: Any, dtype: Any = None, *, device: str | Client | None = None
         device: One of the current client's devices, or another client.
     """
     name = None if dtype is None else dtypes.name_of(dtype)
-    if isinstance(value, Array):
+    if isinstance(value := stacked(value), Cell | Expr):
         result = Array(to_value(recorder_for([value]), value, name))
         return result if device is None else result.to_device(device)
-    if isinstance(value, Expr):
-        return Array(to_value(recorder_for(()), value, name))
-    if isinstance(value, list | tuple) and any(
-        isinstance(each, Array) for each in flatten(value)[0]
-    ):
-        rows = [asarray(row) if isinstance(row, list | tuple) else row for row in value]
-        return asarray(call("stack", *rows)[0], dtype, device=device)
     array = to_numpy(value, "asarray", name).copy()
     recorder = recorder_for(()) if device is None or tracing.get() else _session_for(device)
     return Array(recorder.snapshot(array))

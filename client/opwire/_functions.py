@@ -11,7 +11,6 @@ __all__ = [
     "add",
     "all",
     "any",
-    "arange",
     "argmax",
     "argmin",
     "argsort",
@@ -37,7 +36,6 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
-    "full",
     "greater",
     "greater_equal",
     "group_norm",
@@ -181,21 +179,6 @@ def any(x: ArrayLike, *, axis: int | Sequence[int] = (), keepdim: bool = False) 
         out: Has the dims that are not reduced.
     """
     return call("any", x, axis=axis, keepdim=keepdim)[0]
-
-
-def arange(*, start: int = 0, stop: int, step: int = 1, dtype: DTypeLike = "int64") -> Array:
-    """The integers of Python's `range(start, stop, step)`.
-
-    Args:
-        start: The first.
-        stop: The one to stop before.
-        step: The distance between neighbours. Not 0.
-        dtype: The dtype of the result.
-
-    Returns:
-        out: 1-D.
-    """
-    return call("arange", start=start, stop=stop, step=step, dtype=dtype)[0]
 
 
 def argmax(x: ArrayLike, *, axis: int | None = None, keepdim: bool = False) -> Array:
@@ -532,20 +515,6 @@ def floor_divide(x: ArrayLike, y: ArrayLike) -> Array:
         out: Has the broadcast shape, and dtype as `x`.
     """
     return call("floor_divide", x, y)[0]
-
-
-def full(*, shape: int | Sequence[int], fill_value: float, dtype: DTypeLike) -> Array:
-    """A tensor with one value in every cell.
-
-    Args:
-        shape: The shape of the result.
-        fill_value: The value.
-        dtype: The dtype of the result.
-
-    Returns:
-        out: The filled tensor.
-    """
-    return call("full", shape=shape, fill_value=fill_value, dtype=dtype)[0]
 
 
 def greater(x: ArrayLike, y: ArrayLike) -> Array:

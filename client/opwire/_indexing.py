@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opwire._convert import to_numpy
-from opwire._operands import recorder_for, to_value
+from opwire._operands import recorder_for, stacked, to_value
 from opwire._recorder import Cell, Recorder
 from opwire_ops.catalog.elementwise import where
 from opwire_ops.catalog.indexing import put_along_axis, take
@@ -62,6 +62,7 @@ def _width(item: Any) -> int:
 
 
 def _read_item(recorder: Recorder, item: Any) -> Any:
+    item = stacked(getattr(item, "symbolic_dim", item))
     if item is None or item is ... or isinstance(item, slice | Expr) or type(item) is int:
         return item
     try:
@@ -82,6 +83,7 @@ def _read_item(recorder: Recorder, item: Any) -> Any:
 
 
 def _bound(given: Any, default: int) -> Dim:
+    given = getattr(given, "symbolic_dim", given)
     if given is None or isinstance(given, Expr):
         return default if given is None else given
     try:
@@ -245,6 +247,7 @@ def _fitted(recorder: Recorder, new: Value, shape: Sequence[Dim]) -> Value:
 
 def written(cell: Cell, index: Any, given: Any) -> Value:
     """The value that `cell` has after ``cell[index] = given``."""
+    given = stacked(given)
     recorder = recorder_for((cell, given, *_cells(index)))
     x = recorder.adopt(cell)
     recorder.settle([x])

@@ -11,11 +11,14 @@ from opwire._recorder import Cell, Recorder, recorder_of, tracing
 from opwire._session import Session
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attrs, plain_item
+from opwire_ops.catalog.creation import full
 from opwire_ops.dtypes import FLOAT, INTEGER
-from opwire_ops.errors import Error, InvalidArgument
+from opwire_ops.errors import Error, InvalidArgument, NoGradient
 from opwire_ops.op import Mixing, Op, find_op
+from opwire_ops.spec import MAX_RANK
 from opwire_ops.symbolic import Expr
-from opwire_ops.value import Value
+from opwire_ops.tape import open_tapes
+from opwire_ops.value import Computed, Value
 
 # The dtypes of numbers that have no array beside them.
 NUMBER_TYPES: dict[type, str] = {bool: "bool", int: "int64", float: "float64", Expr: "int64"}
@@ -42,11 +45,38 @@ def _common(a: Recorder, b: Recorder) -> Recorder:
     )
 
 
+def _holds_cells(items: Sequence[Any], depth: int = MAX_RANK) -> bool:
+    kinds = set(map(type, items))
+    if any(issubclass(kind, Cell) for kind in kinds):
+        return True
+    rows = (row for row in items if isinstance(row, list | tuple)) if kinds & {list, tuple} else ()
+    return depth > 0 and any(_holds_cells(row, depth - 1) for row in rows)
+
+
+def stacked(operand: Any) -> Any:
+    """`operand`, or if it is a list with Arrays in it, their stack. NumPy would fetch each."""
+    if not (isinstance(operand, list | tuple) and _holds_cells(operand)):
+        return operand
+    rows = [*map(stacked, operand)]
+    weak = [
+        row._weak if isinstance(row, Cell) else frozenset() if is_untyped(row) else None
+        for row in rows
+    ]
+    sources = None if None in weak else frozenset[int]().union(*filter(None, weak))
+    return Cell(record_call("stack", rows, {})[0], sources)
+
+
 def to_value(recorder: Recorder, operand: Any, dtype: str | None = None) -> Value:
     """An Array, a number or anything like an array, converted to `dtype` if that is given."""
+    if isinstance(operand, list | tuple):
+        operand = stacked(operand)
     if isinstance(operand, Cell):
         value = recorder.adopt(operand)
-        return value if dtype is None or dtype == value.spec.dtype else value.astype(dtype)
+        if dtype is None or dtype == value.spec.dtype:
+            return value
+        if operand._weak and dtype in INTEGER:
+            recorder.note_narrowing(value, dtype)
+        return value.astype(dtype)
     if own := NUMBER_TYPES.get(type(operand)):
         dtype = dtype or own
         if dtype in INTEGER and type(operand) is not Expr and not dtypes.fits(operand, dtype):
@@ -100,15 +130,40 @@ def _example(operand: Any) -> Any:
     return 1 if isinstance(operand, Expr) else operand
 
 
-def _known_attrs(attrs: Attrs) -> Attrs:
-    """`attrs`, with any Array in them fetched."""
+def _fetched(op: Op, name: str, given: Any) -> Any:
+    """An attribute, with any Array in it replaced by its contents."""
+    if isinstance(given, list | tuple) and _holds_cells(given):
+        return [_fetched(op, name, item) for item in given]
+    if not isinstance(given, Cell) or hasattr(given, "symbolic_dim"):
+        return given
+    if open_tapes([given._value]):
+        raise NoGradient.of(op.name, f"gradient by its attribute {name}")
+    return np.asarray(given)
 
-    def known(value: Any) -> Any:
-        if isinstance(value, list | tuple) and any(isinstance(item, Cell) for item in value):
-            return [*map(known, value)]
-        return np.asarray(value) if isinstance(value, Cell) else value
 
-    return {name: known(value) for name, value in attrs.items()}
+def _computed_attrs(op: Op, attrs: Attrs) -> dict[str, Cell]:
+    """The scalar attributes that are Arrays, where the op's parts can read them as operands."""
+    names = (a.name for a in op.signature.attrs if a.kind == "scalar" and not a.is_list)
+    return {
+        name: given
+        for name in (names if op.is_composite or op is full else ())
+        if isinstance(given := attrs.get(name), Cell)
+        and not (given._value.rank or hasattr(given, "symbolic_dim"))
+    }
+
+
+def _record_parts(
+    recorder: Recorder,
+    op: Op,
+    inputs: Sequence[Value | None],
+    attrs: Attrs,
+    computed: dict[str, Cell],
+) -> Sequence[Value]:
+    recorder.record(op, inputs, attrs)  # This checks the call, with 0 for each computed attribute.
+    attrs = {**attrs, **{name: Computed(recorder.adopt(cell)) for name, cell in computed.items()}}
+    if op is full:
+        return [recorder.full(attrs["shape"], attrs["fill_value"], attrs["dtype"])]
+    return op.expand(inputs, attrs)
 
 
 def record_call(name: str, inputs: Sequence[Any], attrs: Attrs) -> Sequence[Value]:
@@ -116,9 +171,12 @@ def record_call(name: str, inputs: Sequence[Any], attrs: Attrs) -> Sequence[Valu
     try:
         if op.signature.takes_many and len(inputs) == 1 and _is_list_of_arrays(inputs[0]):
             inputs = inputs[0]
-        given = op.bind_inputs(inputs)
-        bound = op.bind_attrs(_known_attrs(attrs) if attrs else attrs)
-        recorder = recorder_for(given)
+        given = op.bind_inputs([*map(stacked, inputs)])
+        computed = _computed_attrs(op, attrs) if attrs else {}
+        known = {key: 0 if key in computed else _fetched(op, key, v) for key, v in attrs.items()}
+        bound, recorder = op.bind_attrs(known), recorder_for((*given, *computed.values()))
+        if computed:
+            return _record_parts(recorder, op, _values(recorder, op, given), bound, computed)
         return recorder.apply(op, _values(recorder, op, given), bound)
     except Error as error:
         op.blame(error)

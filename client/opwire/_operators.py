@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opwire._convert import is_untyped, to_numpy
-from opwire._operands import NUMBER_TYPES, recorder_for, to_value
+from opwire._operands import NUMBER_TYPES, recorder_for, stacked, to_value
 from opwire._recorder import Cell
 from opwire_ops import dtypes
 from opwire_ops.dtypes import FLOAT, HALF, INTEGER
@@ -65,6 +65,8 @@ def _typed(operand: Any) -> tuple[Any, str, frozenset[int] | None]:
         return operand, operand._value.spec.dtype, operand._weak
     if dtype := NUMBER_TYPES.get(type(operand)):
         return operand, dtype, _NO_SOURCES
+    if isinstance(joined := stacked(operand), Cell):
+        return _typed(joined)
     array = to_numpy(operand, "an operand")
     if is_untyped(operand):
         return operand, dtypes.name_of(array.dtype), _NO_SOURCES
@@ -81,12 +83,14 @@ def binary(name: str, left: Any, right: Any) -> tuple[Value, frozenset[int] | No
     recorder = recorder_for((left, right))
     try:
         if name == "pow":
-            if type(right) is int and right == 2:
+            if type(right) is int and right == 2 and a != "bool":
                 op, right = OPS["multiply"], left
             elif weak is not None and dtype == "int64" and operator.index(right) < 0:
                 dtype = "float64"
         elif name in _COMPARISONS and type(right) is int and not dtypes.fits(right, dtype):
             dtype = "int64" if dtypes.fits(right, "int64") else "float64"
+        elif name in _COMPARISONS and dtype in INTEGER and _has_unknown_number(left, right):
+            dtype = "int64"  # The number is not known yet, and might not fit.
         operands = [to_value(recorder, left, dtype), to_value(recorder, right, dtype)]
         if name == "matmul":
             return _matmul(*operands), None
@@ -94,6 +98,10 @@ def binary(name: str, left: Any, right: Any) -> tuple[Value, frozenset[int] | No
     except Error as error:
         op.blame(error)
         raise
+
+
+def _has_unknown_number(*operands: Any) -> bool:
+    return any(isinstance(each, Cell) and each._weak is not None for each in operands)
 
 
 def _matmul(x: Value, y: Value) -> Value:

@@ -37,6 +37,10 @@ class Recorder(Builder):
     def adopt(self, cell: Cell) -> Value:
         """The value of `cell`, fit to be an input here."""
 
+    def note_narrowing(self, number: Value, dtype: str) -> None:
+        """A value that stands for a Python int is cast to `dtype`, which it must fit."""
+        return
+
     @abstractmethod
     def number(self, number: Scalar | Expr, dtype: str) -> Value:
         """A rank-0 value. `number` fits `dtype`."""

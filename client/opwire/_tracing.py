@@ -49,6 +49,7 @@ class Trace(GraphBuilder, Recorder):
         self.outside: dict[int, Outside] = {}
         self.written: list[tuple[Cell, Value]] = []
         self.needed: set[int] = set()
+        self.narrowed: set[tuple[Value, str]] = set()
         self._cells: dict[Value, Cell] = {}
         self._has_ended = False
 
@@ -86,6 +87,9 @@ class Trace(GraphBuilder, Recorder):
             self.outside[id(cell)] = Outside(cell, value, stand_in)
         return self.outside[id(cell)].stand_in
 
+    def note_narrowing(self, number: Value, dtype: str) -> None:
+        self.narrowed.add((number, dtype))
+
     def number(self, number: Scalar | Expr, dtype: str) -> Value:
         return self.full((), number, dtype)
 
@@ -109,7 +113,7 @@ class Trace(GraphBuilder, Recorder):
         self.needed.update(position for cell in cells for position in cell._weak or ())
         raise InvalidArgument(
             f"a {values[0].spec} array has no value while ow.jit or ow.capture runs the function. "
-            "Choose with ow.where, or return the array and read it outside.",
+            "Choose with ow.where in place of if, or return the array and read it outside.",
             "NO_VALUE",
         )
 

@@ -41,9 +41,21 @@ def _put_together(structure: Structure, leaves: Iterator[Any]) -> Any:
     if keys is None:
         return getattr(kind, "_make", kind)(items)
     try:
-        return kind(zip(keys, items))
+        return kind(dict(zip(keys, items)))
     except TypeError:  # Such as a defaultdict.
         return dict(zip(keys, items))
+
+
+def containers(tree: Any) -> list[Any]:
+    """The lists and dicts in `tree`, outermost first."""
+    if not isinstance(tree, dict | list | tuple):
+        return []
+    inner = [
+        each
+        for item in (tree.values() if isinstance(tree, dict) else tree)
+        for each in containers(item)
+    ]
+    return inner if isinstance(tree, tuple) else [tree, *inner]
 
 
 def paths(structure: Structure, prefix: str) -> Iterator[str]:

@@ -25,6 +25,7 @@ def plain_item(value: Any) -> Item:
     """A Python or NumPy scalar, a dtype or a dim, as an item that the wire can carry."""
     if type(value) in (bool, float) or (type(value) is int and abs(value) < dtypes.INT64_MAX):
         return value  # type: ignore[no-any-return]
+    value = getattr(value, "symbolic_dim", value)  # An entry of a captured Array's shape.
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
         value = value.item()
     if isinstance(value, np.dtype | type):

@@ -15,10 +15,9 @@ from opwire_ops.inference import Ledger
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output, Signature
 from opwire_ops.spec import Spec, check_shape
-from opwire_ops.symbolic import Expr
 
 if TYPE_CHECKING:
-    from opwire_ops.value import Operand, Value
+    from opwire_ops.value import Builder, Operand, Value
 
 T = TypeVar("T")
 Rule = TypeVar("Rule", bound=Callable[..., Spec | Sequence[Spec]])
@@ -108,8 +107,8 @@ class Op:
 
     def outputs(self, *inputs: Operand | None, **attrs: Any) -> Sequence[Value]:
         """Use this op in a decomposition or a gradient."""
-        values = (each for each in inputs if not isinstance(each, int | float | Expr | None))
-        return next(values).builder.call(self, inputs, attrs)
+        builder: Builder = next(filter(None, (getattr(each, "builder", None) for each in inputs)))
+        return builder.call(self, inputs, attrs)
 
     def __call__(self, *inputs: Operand | None, **attrs: Any) -> Value:
         """The first of `outputs`."""

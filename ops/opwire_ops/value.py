@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeAlias, Union
 
 from opwire_ops.attributes import Attrs
@@ -13,7 +14,16 @@ from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Condition, Dim, Expr
 from opwire_ops.tape import Step, Tape, note
 
-Operand: TypeAlias = Union["Value", Scalar, Expr]
+
+@dataclass(frozen=True)
+class Computed:
+    """A rank-0 value in place of a scalar attribute. Like a number, it takes any dtype."""
+
+    value: Value
+
+
+Number: TypeAlias = Scalar | Expr | Computed
+Operand: TypeAlias = Union["Value", Number]
 
 
 class Builder(ABC):
@@ -36,7 +46,7 @@ class Builder(ABC):
         """`apply`, with numbers taking the dtype of the values beside them."""
         given = op.bind_inputs(inputs)
 
-        def constant(number: Scalar | Expr) -> Value:
+        def constant(number: Number) -> Value:
             beside = zip(op.signature.inputs_for(len(given)), given)
             dtype = next(v.dtype for d, v in beside if isinstance(v, Value) and not d.own_dtype)
             return self.full((), number, dtype)
@@ -44,7 +54,9 @@ class Builder(ABC):
         values = [each if isinstance(each, Value | None) else constant(each) for each in given]
         return self.apply(op, values, op.bind_attrs(attrs))
 
-    def full(self, shape: Sequence[Dim], value: Scalar | Expr, dtype: str) -> Value:
+    def full(self, shape: Sequence[Dim], value: Number, dtype: str) -> Value:
+        if isinstance(value, Computed):
+            return value.value.astype(dtype).broadcast_to(shape)
         attrs = {"shape": tuple(shape), "fill_value": value, "dtype": dtype}
         return self.call(OPS["full"], [], attrs)[0]
 

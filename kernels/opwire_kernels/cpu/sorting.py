@@ -17,7 +17,8 @@ _FEW = 16  # With more than one element in this many wanted, a whole sort is qui
 def _sink(keys: Any, places: Any, size: Any, key: Any, place: Any) -> None:
     """Replace the root of a heap that has the worst entry on top."""
     at = 0
-    while (child := 2 * at + 1) < size:
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
         if child + 1 < size and (keys[child + 1], places[child + 1]) > (keys[child], places[child]):
             child += 1
         if (keys[child], places[child]) <= (key, place):

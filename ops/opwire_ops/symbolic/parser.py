@@ -106,6 +106,7 @@ def parse_condition(text: str) -> Condition:
 
 def as_dim(value: object) -> Dim:
     """A size from an integer, a name or an expression."""
+    value = getattr(value, "symbolic_dim", value)  # An entry of a captured Array's shape.
     if isinstance(value, Expr) or (type(value) is int and abs(value) <= INT64_MAX):
         return value
     if isinstance(value, str):
