@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -33,6 +34,16 @@ def test_every_call(server):
     asyncio.run(main())
     asyncio.run(main())  # Another loop in the same process.
     assert inspect.signature(ow.aio.Client.execute) == inspect.signature(ow.Client.execute)
+
+
+def test_a_client_that_is_dropped_lets_its_threads_end(server):
+    async def main():
+        await (await ow.aio.connect(server.address)).execute("abs", [1])
+
+    before = threading.active_count()
+    for _ in range(3):
+        asyncio.run(main())
+    wait_until(lambda: threading.active_count() <= before)
 
 
 def test_a_private_server_and_a_missing_one(tmp_path):

@@ -85,7 +85,7 @@ def long_chain(x):
         (ow.swiglu, [[2, 6]], ["slice", "slice", "fused"]),
         (ow.sigmoid_cross_entropy_with_logits, [[5]] * 3, ["fused"]),
         (lambda x, y: (ow.exp(x) * y + ow.swish(x)).sum(0), [[3, 4], [4]], ["fused sum"]),
-        (ow.log_softmax, [[3, 4]], ["fused max", "fused", "fused sum", "fused", "fused"]),
+        (ow.log_softmax, [[3, 4]], ["fused max", "fused sum", "fused", "fused"]),
         (lambda x: ow.exp(x) @ ow.exp(x) + 1, [[3, 3]], ["fused", "matmul", "fused"]),
         (lambda x: (ow.unique(x), x + 1)[1], [[3]], ["fused"]),
         (lambda x, y: x + ow.exp(y), [[3, 4], [4]], ["fused", "fused"]),

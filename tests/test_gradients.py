@@ -319,6 +319,21 @@ def test_gradients_flow_through_lists_and_scalar_attributes(client):
         ow.grad(lambda a: ow.max(x, initial=a))(3.0)
 
 
+@pytest.mark.parametrize(
+    ("function", "x", "dtype", "want"),
+    [
+        (lambda x: ow.swiglu(x, [1e37]), [-200], "float32", [0]),
+        (lambda x: ow.swish(x) * 1e10, [-1e30, 1e30], "float32", [0, 1e10]),
+        (ow.sigmoid, [-20, 20], "float32", [2.06e-9] * 2),
+        (ow.sigmoid, [7], "bfloat16", [9.1e-4]),
+        (lambda x: ow.log_softmax(x) + 2**-9 * x, [0] * 1000, "bfloat16", [2**-9] * 1000),
+    ],
+)
+def test_gradients_neither_overflow_nor_use_rounded_outputs(client, function, x, dtype, want):
+    [gradient] = ow.vjp(function, ow.asarray(x, dtype))[1](1)
+    np.testing.assert_allclose(np.asarray(gradient, "float64"), want, 1e-2)
+
+
 def test_half_types_get_gradients_of_their_own_dtype(client):
     x, y, weight = np.float16([-60000]), np.float32([60000]), np.float16([0.5, 0.25])
     gradients = ow.grad(lambda *xs: ow.lerp(*xs).sum() / 4, (0, 1, 2))(x, y, weight)

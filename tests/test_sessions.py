@@ -75,6 +75,29 @@ def test_ten_thousand_steps_hold_flat_memory(alone, reads):
     assert float(x[0]) == (10_100 if reads else 15_000)
 
 
+def test_unread_summaries_do_not_pin_their_inputs(alone):
+    def resident_after_a_moment():
+        time.sleep(0.5)
+        return worker(alone).resident_bytes / 2**20
+
+    x, totals = ow.ones(1 << 14, "float32"), []
+    for _ in range(5000):
+        x = x * 0.5 + 1
+        totals.append(x.sum())
+    assert resident_after_a_moment() < 1
+
+    x, total = ow.ones(1 << 17), 0
+    for _ in range(200):
+        total, x = total + x.sum(), x + 1
+        ow.evaluate(x)
+    assert resident_after_a_moment() < 70
+
+    before, batch = requests(alone), np.ones(1 << 17)
+    losses = [(ow.asarray(batch) * 2).sum() for _ in range(200)]
+    assert requests(alone) == before + 3
+    assert ow.fetch([totals[-1], total, losses[0]]) == [2 << 14, 20100 << 17, 2 << 17]
+
+
 def test_the_client_keeps_nothing_of_finished_steps(alone):
     step, weights = ow.value_and_grad(lambda w: ow.swish(w).sum()), ow.ones(8)
 
@@ -102,6 +125,11 @@ def test_temporaries_are_freed_early_and_plans_are_bounded():
         for _ in range(40):
             x = ow.cumulative_sum(x)
         assert float(x[-1]) == 0
+        failed = x[ow.asarray([-(2**40)])]
+        for _ in range(40):
+            failed = failed + ow.cumulative_sum(x := x[::-1])
+        with pytest.raises(ow.InvalidArgument, match="outside"):
+            ow.evaluate(failed)
         assert resident_mebibytes(pid, "VmHWM") - start < 4 * 32
 
         def cached_after(sizes):
@@ -218,8 +246,8 @@ def test_a_restart_or_a_dead_worker_loses_arrays_and_says_so(tmp_path):
         client = ow.connect(first.address)
         ow.evaluate(old := ow.asarray(np.ones(2)), jitted(1.0))
     with client, serving(*flags):
-        assert_lost(old)
         assert float(jitted(2.0)) == 18_000
+        assert_lost(old)
         ow.evaluate(old := ow.ones(2))
         os.kill(worker(client).pid, signal.SIGKILL)
         with pytest.raises(ow.DataLoss):
@@ -297,7 +325,7 @@ def test_ctrl_c_at_any_moment_corrupts_no_array(quiet):
 
 
 _PARENT = """
-import gc, multiprocessing, sys, numpy as np, opwire as ow
+import gc, multiprocessing, sys, time, numpy as np, opwire as ow
 
 def child(address, n):
     inherited = globals().pop("resident", None)
@@ -311,8 +339,8 @@ def child(address, n):
         del inherited
         client.close()
         gc.collect()
-    with ow.connect(address):
-        return int(ow.asarray([n, n]).sum())
+    ow.connect(address)
+    return int(ow.asarray([n, n]).sum())
 
 if __name__ == "__main__":
     client = ow.connect(device="cpu")
@@ -321,7 +349,10 @@ if __name__ == "__main__":
         assert resident.tolist() == [2, 4]
         with multiprocessing.get_context(sys.argv[1]).Pool(2, maxtasksperchild=1) as pool:
             assert pool.starmap(child, [(client.address, n) for n in range(2)], 1) == [0, 2]
-    print((resident + 1).tolist())
+            pool.close()
+            pool.join()
+    time.sleep(0.5)
+    print(client.status().workers[0].sessions, (resident + 1).tolist())
 """
 
 
@@ -330,7 +361,7 @@ def test_child_processes_leave_their_parents_things_alone(tmp_path, method, roun
     (tmp_path / "parent.py").write_text(_PARENT)
     command = [sys.executable, "-W", "ignore", tmp_path / "parent.py", method, str(rounds)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (result.stdout, result.stderr) == ("[3, 5]\n", "")
+    assert (result.stdout, result.stderr) == ("1 [3, 5]\n", "")
 
 
 class RawSession:

@@ -96,6 +96,21 @@ def test_ctc_with_logits_that_are_not_finite(client, frames):
     assert np.isnan(grad[:, 2]).any()
 
 
+@pytest.mark.parametrize(
+    ("op", "inputs", "attrs"),
+    [
+        ("layer_norm", [np.float32([[3e38, -3e38, -3e38]])], {}),
+        ("layer_norm", [np.float32([[1e-40, 2e-40, 4e-40]])], {"epsilon": 0}),
+        ("instance_norm", [np.float32([[[1e7, 1e7 + 1, 1e7 + 1]]])], {}),
+        ("mean", [np.float32([3e38, 3e38])], {}),
+        ("argmax", [np.float32([[0, np.nan, np.nan, 0]])], {"axis": 1}),
+        ("warprnnt", [np.array([[[[np.nan, 0], [0, 0]]]]), *map(np.array, ([[1]], [1], [1]))], {}),
+    ],
+)
+def test_extreme_values_match_the_reference(client, op, inputs, attrs):
+    assert_same(client.execute(op, inputs, attrs), run_reference(op, inputs, attrs), 1e-6)
+
+
 HUGE = 10**12
 EMPTY = np.zeros((HUGE, 0), "float32")
 

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,13 +27,16 @@ from opwire_protos.v1.session_pb2 import SessionRef
 Numbers: TypeAlias = tuple[int | None, ...]
 
 
-def _ancestors(roots: Sequence[Lazy]) -> tuple[dict[Lazy, Source], dict[Lazy, int]]:
-    """Each value that `roots` need or that comes with one, its source, and its uses among them.
+def _ancestors(
+    roots: Sequence[Lazy], others: Iterable[weakref.ref[Lazy]] = ()
+) -> tuple[dict[Lazy, Source], dict[Lazy, int]]:
+    """Each value that these need or that comes with one, its source, and its uses among them.
 
     A source is read once, since another thread may be computing the same value.
     """
     sources: dict[Lazy, Source] = {}
     uses = dict.fromkeys(roots, 0)
+    uses.update((v, 0) for each in others if (v := each()) and type(v.source) is Call)
     calls: set[Call] = set()
     unvisited = list(uses)
     while unvisited:
@@ -97,13 +101,17 @@ def _serialized(layout: _Layout) -> bytes:
 class Batch:
     """Send `request`, and give the reply to `commit`. Until then no value has changed.
 
+    `others` are computed along with `roots`, if they are still pending.
+
     Attributes:
-        reads_resident: It needs tensors that are on the worker already.
+        reads_resident: It needs tensors that only the worker has.
     """
 
-    def __init__(self, handles: Handles, roots: Sequence[Lazy]) -> None:
+    def __init__(
+        self, handles: Handles, roots: Sequence[Lazy], others: Iterable[weakref.ref[Lazy]]
+    ) -> None:
         self._handles, self._roots = handles, roots
-        self._sources, uses = _ancestors(roots)
+        self._sources, uses = _ancestors(roots, others)
         shared = [v for v, n in zip(uses, _other_references(uses)) if n > _OWN_REFERENCES]
         self._resident = {v: s for v, s in self._sources.items() if type(s) is Handle}
         self._kept = {
@@ -113,7 +121,7 @@ class Batch:
         }
         self._numbers = {v: h.number for v, h in (*self._resident.items(), *self._kept.items())}
         self._uploads: dict[int, HostArray] = {}
-        self.reads_resident = bool(self._resident)
+        self.reads_resident = any(value.backup is None for value in self._resident)
 
     def request(self, session: SessionRef, request_id: int, fetch: bool) -> Request:
         message = RunRequest()
@@ -198,6 +206,16 @@ class Batch:
             numbers: list[Any] = [self._sources[value] for value in values]
             self._uploads[inputs[-1]] = dtypes.store(numbers, dtype)
         return _serialized(layout), inputs, [*map(self._number, exported)]
+
+    def restore_backups(self, reply: Reply) -> bool:
+        """If the worker has lost tensors, make snapshots again of those that have a backup."""
+        restorable = [(v, v.backup) for v in self._resident if v.backup is not None]
+        outcomes = reply.response.evaluated.outcomes
+        if not (restorable and any(each.failure.reason == "ARRAY_LOST" for each in outcomes)):
+            return False
+        for value, backup in restorable:
+            value.source = backup
+        return True
 
     def commit(self, reply: Reply) -> list[Handle]:
         """Point the kept values at the worker's results. Gives the handle of each root."""

@@ -19,7 +19,6 @@ from opwire_ops.spec import Spec
 from opwire_ops.value import Value
 from opwire_protos.graphs import encode_graph
 
-_RESENT_BYTES = 16 << 10  # Constants up to this size travel with each call, and cannot be lost.
 _REMOVED = object()
 
 
@@ -53,7 +52,7 @@ class Captured:
     assigned: Sequence[int]
     written: Sequence[Cell]
     narrowed: Sequence[tuple[int, str]]
-    resident: tuple[Session, int, Sequence[Value]] | None = None
+    resident: tuple[Session, Sequence[Value]] | None = None
 
     def is_fooled_by(self, leaves: Sequence[Any]) -> bool:
         """Whether it assigns, and two of its inputs are now one Array."""
@@ -87,11 +86,9 @@ class Captured:
         return result
 
     def _constants_on(self, session: Session) -> Sequence[Value]:
-        if (resident := self.resident) is None or resident[:2] != (session, session.losses):
-            resident = (session, session.losses, [*map(session.snapshot, self.constants)])
-            if sum(array.nbytes for array in self.constants) > _RESENT_BYTES:
-                self.resident = resident
-        return resident[2]
+        if (resident := self.resident) is None or resident[0] is not session:
+            resident = self.resident = (session, [*map(session.constant, self.constants)])
+        return resident[1]
 
 
 def _renamed(spec: Spec) -> Spec:

@@ -3,8 +3,10 @@
 import atexit
 import contextvars
 import os
+import sys
 import threading
 from contextlib import suppress
+from importlib import import_module
 from typing import Self
 
 from opwire import _calls
@@ -46,6 +48,9 @@ class Client(Connection):
             self.close()
             raise
         _open.append(self)
+        if (processes := sys.modules.get("multiprocessing.process")) and processes.parent_process():
+            # A forked one ends without running atexit, and would leave its sessions behind.
+            import_module("multiprocessing.util").Finalize(None, self.close, exitpriority=0)
 
     execute = blocking(_calls.execute)
     run = blocking(_calls.run)

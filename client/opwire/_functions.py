@@ -876,7 +876,7 @@ def matmul(
 
     The last two axes are the matrices, and the dims before them broadcast. A vector is a row on
     the left and a column on the right, and its axis is dropped from the result. An inner dim of
-    0 gives zeros.
+    0 gives zeros. Products are summed in the dtype of the inputs, or float32 for half types.
 
     Args:
         x (any float, int32, int64): The left factor.

@@ -27,6 +27,7 @@ class Compiled:
 
     graph: bytes
     weight: int
+    may_shrink = True
 
 
 class Call:
@@ -67,10 +68,12 @@ class Lazy(Value):
 
     Attributes:
         is_gathered: It is a snapshot that a call has used.
+        backup: Its contents, if they are to be uploaded again should the worker lose them.
     """
 
-    __slots__ = ("__weakref__", "is_gathered", "source")
+    __slots__ = ("__weakref__", "backup", "is_gathered", "source")
 
     def __init__(self, builder: Builder, spec: Spec, source: Source) -> None:
         self.builder, self.spec, self.tapes = builder, spec, ()
         self.source, self.is_gathered = source, False
+        self.backup: HostArray | None = None

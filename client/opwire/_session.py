@@ -16,11 +16,12 @@ from opwire._handles import Handle
 from opwire._lease import Lease
 from opwire._pending import Call, Compiled, Lazy
 from opwire._recorder import Cell, Recorder, calling_line, tracing
+from opwire._summaries import Summaries
 from opwire._transport import Transport
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attrs, symbols_in
 from opwire_ops.dtypes import HostArray, Scalar
-from opwire_ops.errors import CannotInfer, DataLoss, InvalidArgument, Unavailable
+from opwire_ops.errors import CannotInfer, DataLoss, InvalidArgument
 from opwire_ops.forms import Form, form_of
 from opwire_ops.inference import Ledger
 from opwire_ops.op import Op
@@ -42,16 +43,13 @@ new_ledger = functools.partial(Ledger, itertools.count())
 
 
 class Session(Recorder):
-    """Threads need no lock. Two that need the same value both compute it, and the first wins.
-
-    Attributes:
-        losses: Grows whenever the worker turns out to have lost tensors.
-    """
+    """Threads need no lock. Two that need the same value both compute it, and the first wins."""
 
     def __init__(self, client: Client, transport: Transport, device: str, reconnect: float) -> None:
-        self.client, self.device, self.losses = client, device, 0
+        self.client, self.device = client, device
         self._transport, self._reconnect = transport, reconnect
         self._lease = Lease(transport, device)
+        self._summaries = Summaries()
         self._recorded = self._gathered = 0
 
     def adopt(self, cell: Cell) -> Value:
@@ -64,6 +62,12 @@ class Session(Recorder):
 
     def snapshot(self, array: HostArray) -> Value:
         return Lazy(self, spec_of(array), array)
+
+    def constant(self, array: HostArray) -> Value:
+        """A snapshot that no restart can lose."""
+        value = Lazy(self, spec_of(array), array)
+        value.backup = array
+        return value
 
     def record(self, op: Op, inputs: Sequence[Any], attrs: Attrs) -> Sequence[Value]:
         if (trace := tracing.get()) is not None:
@@ -98,6 +102,8 @@ class Session(Recorder):
         if pending >= MAX_PENDING_NODES or self._gathered - gathered >= MAX_PENDING_BYTES:
             self._send([v for v in inputs if v is not None and type(v.source) is Call], fetch=False)
             pending = 0
+        elif fresh and self._summaries.snapshots(self._gathered + fresh) >= MAX_PENDING_BYTES:
+            self._send([], fetch=False, sweep=True)
 
         call = Call(form, (*inputs,), calling_line())
         self._gathered += fresh
@@ -106,9 +112,12 @@ class Session(Recorder):
         call.gathered_before = gathered if pending else self._gathered
         self._recorded += own
         if len(outputs) == 1:
-            return [Lazy(self, outputs[0], call)]
-        values = [Lazy(self, spec, call) for spec in outputs]
-        call.outputs = [*map(weakref.ref, values)]
+            values = [Lazy(self, outputs[0], call)]
+        else:
+            values = [Lazy(self, spec, call) for spec in outputs]
+            call.outputs = [*map(weakref.ref, values)]
+        if form.may_shrink:
+            self._summaries.consider(inputs, values, self._gathered)
         return values
 
     def settle(self, values: Sequence[Value | None]) -> None:
@@ -137,9 +146,12 @@ class Session(Recorder):
             for value, source in zip(values, sources)
         ]
 
-    def _send(self, roots: Sequence[Lazy], fetch: bool) -> tuple[list[Handle], list[HostArray]]:
+    def _send(
+        self, roots: Sequence[Lazy], fetch: bool, sweep: bool = False
+    ) -> tuple[list[Handle], list[HostArray]]:
         lease = self._lease
-        batch = Batch(lease.handles, roots)
+        is_due = sweep or self._summaries.pinned >= MAX_PENDING_BYTES
+        batch = Batch(lease.handles, roots, self._summaries.take() if is_due else ())
         request_id, ticket = lease.handles.new()
         session, released = lease.reference()
         try:
@@ -148,18 +160,20 @@ class Session(Recorder):
         except BaseException as error:
             lease.handles.due.add(ticket)  # Releasing a request cancels it.
             lease.hurry()
-            if isinstance(error, Unavailable) and error.reason == "WORKER_LOST":
-                self.losses += 1
-                if batch.reads_resident:
-                    raise DataLoss(
-                        f"the {self.device} worker died, perhaps for lack of memory, and its "
-                        "arrays are gone. Upload or compute them again.",
-                        "ARRAY_LOST",
-                    ) from None
+            self._summaries.take()  # Work that was given up must not come back unasked.
+            if getattr(error, "reason", "") == "WORKER_LOST" and batch.reads_resident:
+                raise DataLoss(
+                    f"the {self.device} worker died, perhaps for lack of memory, and its arrays "
+                    "are gone. Upload or compute them again.",
+                    "ARRAY_LOST",
+                ) from None
             raise
         lease.confirm(released, reply.response.evaluated.lease_seconds)
+        if batch.restore_backups(reply):
+            del batch
+            return self._send(roots, fetch)
         handles = batch.commit(reply)
-        self.losses += any(isinstance(handle.error, DataLoss) for handle in handles)
+        self._summaries.forget_computed()
         return handles, reply.arrays
 
     def end(self) -> None:

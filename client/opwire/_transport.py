@@ -271,11 +271,12 @@ class Transport:
             chore()
         self._channel.close()  # This ends every other call.
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         if not self.is_inherited:
             self._is_closed = True
             self._chores.put(None)
-            self._helper.join(5)
+            if wait:
+                self._helper.join(5)
 
 
 def _cause(details: str) -> str:

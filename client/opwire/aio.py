@@ -7,6 +7,7 @@ async with ow.aio.connect("gpu-box:50051") as client:
 import asyncio
 import functools
 import time
+import weakref
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -70,6 +71,7 @@ class Client(Connection):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._turns = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        weakref.finalize(self, self._transport.close, wait=False)  # If nobody closes it.
 
     execute = _awaitable(_calls.execute)
     run = _awaitable(_calls.run)

@@ -73,6 +73,9 @@ def run_unfused(
                     failure = error.detached()
             if failure:
                 values.update(dict.fromkeys(node.outputs, failure))
+                for name in graph.reads(node):
+                    if program.last_reader[name] == at:
+                        values.pop(name, None)
         return [_laid_out(device, values[name]) for name in graph.outputs]
 
 

@@ -15,11 +15,16 @@ _MAX_SIZE = 512  # Characters of attributes, plus inputs and outputs.
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Form:
-    """An op with bound attributes, and what it gives for some inputs. It hashes by identity."""
+    """An op with bound attributes, and what it gives for some inputs. It hashes by identity.
+
+    Attributes:
+        may_shrink: It is not plain that each output is as large as the first input.
+    """
 
     op: Op
     attrs: Attrs
     outputs: Sequence[Spec]
+    may_shrink: bool
 
 
 _known: dict[tuple[Op, tuple[Spec | None, ...], str], Form] = {}
@@ -36,7 +41,10 @@ def form_of(
     # Text tells 0.0 from -0.0 and 1 from True, and matches NaN with NaN.
     key = (op, inputs, repr(attrs) if attrs else "")
     if (form := _known.get(key)) is None:
-        form = Form(op, attrs, op.infer(inputs, attrs, ledger()))
+        outputs = op.infer(inputs, attrs, ledger())
+        first = inputs[0] if inputs else None
+        is_map = op.elementwise or all(first and spec.dims == first.dims for spec in outputs)
+        form = Form(op, attrs, outputs, not is_map)
         is_small = len(key[2]) + len(inputs) + len(form.outputs) <= _MAX_SIZE
         if is_small and all(map(_is_fixed, (*inputs, *form.outputs))) and not symbols_in(attrs):
             if len(_known) >= _MAX_FORMS:

@@ -22,6 +22,7 @@ from opwire_ops.spec import Spec
 # Compile time grows faster than a kernel's length, and all of its inputs are alive at once.
 _MAX_INSTRUCTIONS = 48
 _MAX_ARRAYS = 12
+_MAX_REPEATS = 3
 
 
 class Reduction(NamedTuple):
@@ -58,8 +59,9 @@ def fuse(
 ) -> list[tuple[int, Node | FusedStep]]:
     """The steps that compute `outputs`, in order, each with the position of its last node.
 
-    A value stays in a register if one loop of its own shape is all that reads it. Constants and
-    widening casts join every loop that reads them, since that costs less than a trip to memory.
+    A value stays in a register if one loop of its own shape is all that reads it. Constants,
+    widening casts and shifts or scalings of one array are computed again in each loop that reads
+    them, since that costs less than a trip to memory.
     """
     constants = {node.outputs[0]: node for node in nodes if node.op == "full"}
     stored = set(outputs)
@@ -88,7 +90,8 @@ def fuse(
         name, is_elementwise = node.outputs[0], OPS[node.op].elementwise
         if is_elementwise and name not in stored:
             groups = readers[name]
-            fits = len(groups) == 1 and next(iter(groups)).shape == specs[name].dims
+            most = _MAX_REPEATS if _is_cheap(node, specs) else 1
+            fits = len(groups) <= most and all(group.shape == specs[name].dims for group in groups)
             if (fits or _widens(node, specs)) and all(has_room(group, node) for group in groups):
                 for group in groups:
                     join(group, node)
@@ -104,6 +107,12 @@ def fuse(
         (position, _fused_step(step, constants, specs) if isinstance(step, _Group) else step)
         for position, step in reversed(steps)
     ]
+
+
+def _is_cheap(node: Node, specs: Mapping[str, Spec]) -> bool:
+    """Whether it is one instruction that reads just one array of its own shape."""
+    whole = {name for name in node.inputs if specs[name].dims == specs[node.outputs[0]].dims}
+    return node.op in ("add", "subtract", "multiply") and len(whole) <= 1
 
 
 def _widens(node: Node, specs: Mapping[str, Spec]) -> bool:

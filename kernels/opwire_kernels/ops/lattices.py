@@ -81,10 +81,11 @@ def _lattice(device: Device, input: Array, *integers: Array, blank: int) -> _Lat
     t = xp.arange(len(arrivals))[:, None, None] - u
     frames, lengths = device.upload(frames)[:, None], device.upload(lengths)[:, None]
     inside, at = (t >= 0) & (t < frames), t.clip(0, steps - 1)
+    may_wait = (u == lengths) | ((u < lengths) & (t < frames - 1))
     scores = contiguous(device, input)
     blanks, labels = (
         xp.where(inside & fits, scores[b, at, u, emitted].astype("float64"), -np.inf)
-        for fits, emitted in ((u <= lengths, xp.full_like(u, blank)), (u < lengths, classes))
+        for fits, emitted in ((may_wait, xp.full_like(u, blank)), (u < lengths, classes))
     )
 
     arrivals[0] = xp.where(u == 0, 0.0, -np.inf)

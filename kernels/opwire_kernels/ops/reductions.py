@@ -11,7 +11,11 @@ def _position(call: Call, x: Array, method: str, axis: int | None) -> list[Array
     device, [spec] = call.device, call.outputs
     if not x.size:
         return [call.empty()]
-    found = getattr(cast(device, x, compute_type(dtype_of(x))), method)(axis if x.ndim else None)
+    x, axis = cast(device, x, compute_type(dtype_of(x))), axis if x.ndim else None
+    found = getattr(x, method)(axis)
+    if device.kind == "cuda" and dtype_of(x) in FLOAT:  # CuPy finds any NaN, not the first.
+        is_nan = device.xp.isnan(x)
+        found = device.xp.where(is_nan.any(axis), is_nan.argmax(axis), found)
     return [cast(device, device.xp.asarray(found), "int64").reshape(spec.sizes)]
 
 

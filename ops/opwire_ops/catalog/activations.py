@@ -105,7 +105,12 @@ def sigmoid_parts(x: Value) -> Value:
     return (where(wide < 0, small, 1) / (small + 1)).astype(x.dtype)
 
 
-sigmoid.gradient(lambda g, out, x: [g * out * (1 - out)])
+@sigmoid.gradient
+def sigmoid_gradient(g: Value, out: Value, x: Value) -> list[Value]:
+    wide = x.widened()
+    small = exp(-abs_(wide))  # `out * (1 - out)` would lose every digit as `out` nears 1.
+    return [g.widened() * (small / ((small + 1) * (small + 1)))]
+
 
 swish = _activation("swish", "`x * sigmoid(x)`.")
 
@@ -114,6 +119,13 @@ swish = _activation("swish", "`x * sigmoid(x)`.")
 def swish_parts(x: Value) -> Value:
     wide = x.widened()
     return (wide * sigmoid(wide)).astype(x.dtype)
+
+
+@swish.gradient
+def swish_gradient(g: Value, out: Value, x: Value) -> list[Value]:
+    wide = x.widened()
+    share = sigmoid(wide)
+    return [g.widened() * (share * (wide * (1 - share) + 1))]
 
 
 relu = _activation("relu", "`x` where it is positive, and 0 elsewhere. NaN stays NaN.")

@@ -24,7 +24,7 @@ matmul = Op(
 
     The last two axes are the matrices, and the dims before them broadcast. A vector is a row on
     the left and a column on the right, and its axis is dropped from the result. An inner dim of
-    0 gives zeros.
+    0 gives zeros. Products are summed in the dtype of the inputs, or float32 for half types.
     """,
     inputs=[Input("x", REAL, "The left factor."), Input("y", REAL, "The right factor.")],
     attrs=[

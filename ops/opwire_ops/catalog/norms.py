@@ -1,12 +1,13 @@
 """Ops that normalise along some axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from opwire_ops.attributes import Attr
 from opwire_ops.catalog.elementwise import exp, log, sqrt
-from opwire_ops.catalog.reductions import max_, precise_mean, sum_
-from opwire_ops.dtypes import FLOAT
+from opwire_ops.catalog.reductions import max_, precise_mean, sum_, sum_to
+from opwire_ops.dtypes import FLOAT, HALF
 from opwire_ops.op import Op
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
@@ -46,6 +47,11 @@ def _below_peak(x: Value, axis: int) -> Value:
     return wide - max_(wide, axis=axis, keepdim=True, initial=-math.inf)
 
 
+def _unrounded(op: Op, out: Value, x: Value, axis: int) -> Value:
+    """The op's output as it was before it was rounded to a half type."""
+    return op(x.widened(), axis=axis) if x.dtype in HALF else out
+
+
 @softmax.decomposition
 def softmax_parts(x: Value, *, axis: int) -> Value:
     weights = exp(_below_peak(x, axis))
@@ -54,7 +60,7 @@ def softmax_parts(x: Value, *, axis: int) -> Value:
 
 @softmax.gradient
 def softmax_gradient(g: Value, out: Value, x: Value, *, axis: int) -> list[Value]:
-    g, out = g.widened(), out.widened()
+    g, out = g.widened(), _unrounded(softmax, out, x, axis)
     return [out * (g - sum_(g * out, axis=axis, keepdim=True))]
 
 
@@ -67,7 +73,7 @@ def log_softmax_parts(x: Value, *, axis: int) -> Value:
 @log_softmax.gradient
 def log_softmax_gradient(g: Value, out: Value, x: Value, *, axis: int) -> list[Value]:
     g = g.widened()
-    return [g - exp(out.widened()) * sum_(g, axis=axis, keepdim=True)]
+    return [g - exp(_unrounded(log_softmax, out, x, axis)) * sum_(g, axis=axis, keepdim=True)]
 
 
 def _norm_op(name: str, doc: str, count: str, *attrs: Attr) -> Op:
@@ -91,26 +97,59 @@ def _normed(ctx: ShapeContext, x: Spec, scale: Spec | None, bias: Spec | None, c
     return Spec.of(x.shape, x.dtype)
 
 
-def _normalised(
-    x: Value,
-    scale: Value | None,
-    bias: Value | None,
-    epsilon: float,
-    view: Sequence[Dim],
-    axes: Sequence[int],
-    layout: Sequence[Dim],
-) -> Value:
-    """`x` seen as `view`, standardised over `axes`, with scale and bias seen as `layout`."""
-    wide = x.reshape(view).widened()
+class _Layout(NamedTuple):
+    """A norm sees `x` as `view`, standardises over `axes`, and sees scale and bias as `weights`."""
+
+    view: Sequence[Dim]
+    axes: Sequence[int]
+    weights: Sequence[Dim]
+
+
+def _standardised(x: Value, layout: _Layout, epsilon: float) -> tuple[Value, Value]:
+    """`x` with mean 0 and variance 1, and the float64 factor that took it there."""
+    wide = x.reshape(layout.view).widened()
     # In float32, the rounding of a large mean could be as large as the deviations from it.
-    centred = (wide.astype("float64") - precise_mean(wide, axes)).astype(wide.dtype)
-    variance = precise_mean(centred.astype("float64") * centred.astype("float64"), axes)
-    out = centred * (1 / sqrt(variance + epsilon)).astype(wide.dtype)
-    if scale:
-        out = out * scale.reshape(layout).widened()
-    if bias:
-        out = out + bias.reshape(layout).widened()
-    return out.astype(x.dtype).reshape(x.shape)
+    centred = wide.astype("float64") - precise_mean(wide, layout.axes)
+    factor = 1 / sqrt(precise_mean(centred * centred, layout.axes) + epsilon)
+    return (centred * factor).astype(wide.dtype), factor
+
+
+def _laid_out(op: Op) -> Callable[[Callable[..., _Layout]], None]:
+    """Give a norm its decomposition and its gradient, from ``layout_of(shape, **attrs)``."""
+
+    def attach(layout_of: Callable[..., _Layout]) -> None:
+        @op.decomposition
+        def parts(
+            x: Value, scale: Value | None, bias: Value | None, epsilon: float, **attrs: Any
+        ) -> Value:
+            layout = layout_of(x.shape, **attrs)
+            out, _ = _standardised(x, layout, epsilon)
+            if scale:
+                out = out * scale.reshape(layout.weights).widened()
+            if bias:
+                out = out + bias.reshape(layout.weights).widened()
+            return out.astype(x.dtype).reshape(x.shape)
+
+        @op.gradient
+        def gradient(
+            g: Value, out: Value, x: Value, *weights: Value | None, epsilon: float, **attrs: Any
+        ) -> list[Value | None]:
+            layout = layout_of(x.shape, **attrs)
+            unit, factor = _standardised(x, layout, epsilon)
+            g = g.reshape(layout.view).widened()
+            by_unit = g * weights[0].reshape(layout.weights).widened() if weights[0] else g
+            level, slope = (
+                precise_mean(each, layout.axes).astype(g.dtype)
+                for each in (by_unit, by_unit * unit)
+            )
+            by_x = (by_unit - level - unit * slope) * factor.astype(g.dtype)
+            by_weights = (
+                weight and sum_to(terms, layout.weights).reshape(weight.shape)
+                for weight, terms in zip(weights, (g * unit, g))
+            )
+            return [by_x.astype(x.dtype).reshape(x.shape), *by_weights]
+
+    return attach
 
 
 layer_norm = _norm_op(
@@ -138,12 +177,9 @@ def layer_norm_shape(
     return _normed(ctx, x, scale, bias, product(x.shape[first:]))
 
 
-@layer_norm.decomposition
-def layer_norm_parts(
-    x: Value, scale: Value | None, bias: Value | None, *, epsilon: float, begin_norm_axis: int
-) -> Value:
-    axes = range(x.rank)[begin_norm_axis:]
-    return _normalised(x, scale, bias, epsilon, x.shape, axes, x.shape[begin_norm_axis:])
+@_laid_out(layer_norm)
+def layer_norm_layout(shape: Sequence[Dim], *, begin_norm_axis: int) -> _Layout:
+    return _Layout(shape, range(len(shape))[begin_norm_axis:], shape[begin_norm_axis:])
 
 
 group_norm = _norm_op(
@@ -182,24 +218,13 @@ def group_norm_shape(
     return _normed(ctx, x, scale, bias, channels)
 
 
-@group_norm.decomposition
-def group_norm_parts(
-    x: Value,
-    scale: Value | None,
-    bias: Value | None,
-    *,
-    epsilon: float,
-    groups: int,
-    data_format: str,
-) -> Value:
-    view: Sequence[Dim]
+@_laid_out(group_norm)
+def group_norm_layout(shape: Sequence[Dim], *, groups: int, data_format: str) -> _Layout:
     if data_format == "NCHW":
-        blocks = (groups, x.shape[1] // groups)
-        view = (x.shape[0], *blocks, product(x.shape[2:]))
-        return _normalised(x, scale, bias, epsilon, view, (2, 3), (*blocks, 1))
-    blocks = (groups, x.shape[-1] // groups)
-    view = (x.shape[0], product(x.shape[1:-1]), *blocks)
-    return _normalised(x, scale, bias, epsilon, view, (1, 3), blocks)
+        blocks = (groups, shape[1] // groups)
+        return _Layout((shape[0], *blocks, product(shape[2:])), (2, 3), (*blocks, 1))
+    blocks = (groups, shape[-1] // groups)
+    return _Layout((shape[0], product(shape[1:-1]), *blocks), (1, 3), blocks)
 
 
 instance_norm = _norm_op(
@@ -220,9 +245,6 @@ def instance_norm_shape(
     return _normed(ctx, x, scale, bias, x.shape[1])
 
 
-@instance_norm.decomposition
-def instance_norm_parts(
-    x: Value, scale: Value | None, bias: Value | None, *, epsilon: float
-) -> Value:
-    view = (*x.shape[:2], product(x.shape[2:]))
-    return _normalised(x, scale, bias, epsilon, view, (2,), (x.shape[1], 1))
+@_laid_out(instance_norm)
+def instance_norm_layout(shape: Sequence[Dim]) -> _Layout:
+    return _Layout((*shape[:2], product(shape[2:])), (2,), (shape[1], 1))
