@@ -40,10 +40,16 @@ def alone(quiet):
 
 
 def test_data_crosses_once_and_unreachable_arrays_are_freed(quiet, alone):
-    with Proxy(quiet.address) as proxy, ow.connect(proxy.address):
+    with Proxy(quiet.address) as proxy, ow.connect(proxy.address) as client:
         x = ow.asarray(np.ones(1 << 20))
         for n in range(5):
             assert float((x + n)[-1]) == n + 1
+        graph = ow.capture(lambda x, y: (x * y).sum() + np.ones(1), x, ow.Spec([], "float64"))
+        assert client.run(graph, [x, 2]) == [(2 << 20) + 1]
+        with pytest.raises(
+            ow.InvalidArgument, match=r"must be float64\[1048576\], not float64\[3\]"
+        ):
+            client.run(graph, [x[:3], 2])
         assert 8 << 20 < proxy.uploaded < 9 << 20
         assert proxy.downloaded < 50_000
         wait_until(lambda: worker(alone).resident_bytes == 8 << 20)

@@ -9,7 +9,7 @@ import opwire as ow
 from opwire import Spec
 from support.cases import SHAPE_CASES, each_case
 from support.expressions import evaluate
-from support.random_calls import GENERATORS, random_calls
+from support.random_calls import GENERATORS, draws_for, random_calls
 
 
 def specs_of(case):
@@ -77,7 +77,7 @@ def symbolised(op, inputs, rng):
 def test_inferred_shapes_are_the_executed_ones(client, op):
     """And the constraints hold exactly when execution accepts the shapes."""
     rng, compared = random.Random(op), 0
-    for inputs, attrs in random_calls(op, 200):
+    for inputs, attrs in random_calls(op, draws_for(op, 200)):
         specs, binding = symbolised(op, inputs, rng)
         note = (specs, attrs, binding)
         try:
@@ -108,7 +108,7 @@ def test_inferred_shapes_are_the_executed_ones(client, op):
                     assert evaluate(symbol.lower, binding) <= size, note
                     assert symbol.upper is None or size <= evaluate(symbol.upper, binding), note
                 assert evaluate(dim, binding) == size, note
-    assert compared > 40
+    assert compared > draws_for(op, 40)
 
 
 def f32(*dims):

@@ -8,7 +8,7 @@ from opwire_ops.op import OPS
 from support import reference
 from support.cases import VALUE_CASES, assert_same, check_case, each_case, run_reference, tolerance
 from support.primitives import PRIMITIVES
-from support.random_calls import GENERATORS, random_calls
+from support.random_calls import GENERATORS, draws_for, random_calls
 
 LOSS = "sigmoid_cross_entropy_with_logits"
 
@@ -31,7 +31,7 @@ def test_every_op_is_tested():
 @pytest.mark.parametrize("op", GENERATORS)
 def test_random_calls_match_the_reference(client, op):
     valid = 0
-    for inputs, attrs in random_calls(op, 250):
+    for inputs, attrs in random_calls(op, draws_for(op, 250)):
         try:
             want = run_reference(op, inputs, attrs)
         except reference.Refused:
@@ -44,7 +44,7 @@ def test_random_calls_match_the_reference(client, op):
         if len(want) > 1:
             position = valid % len(want)
             assert_same(client.execute(op, inputs, attrs, outputs=[position]), [got[position]])
-    assert valid > 100
+    assert valid > draws_for(op, 100)
 
 
 def test_unique_shows_the_earlier_zero(client):

@@ -104,21 +104,28 @@ def execute(
     return (yield from self._transport.run(request, progress)).arrays
 
 
-def run(self: Connection, graph: Graph, inputs: Sequence[Any]) -> Flow[list[HostArray]]:
-    """Run a graph on one array for each of its inputs, and return its outputs as NumPy arrays.
-
-    Python numbers, and lists of them, take the dtype of their input.
-    """
+def graph_inputs(graph: Graph, inputs: Sequence[Any], kept: type | tuple[()] = ()) -> list[Any]:
+    """The inputs and then the constants, as NumPy arrays unless they are of the `kept` type."""
     _check_graph(graph)
     _check_list("run", inputs)
     if len(inputs) != len(graph.inputs):
         raise InvalidArgument(f"the graph takes {len(graph.inputs)} inputs, not {len(inputs)}.")
     arrays = [
-        to_numpy(value, f"input {name}", spec.dtype if is_untyped(value) else None)
+        value
+        if isinstance(value, kept)
+        else to_numpy(value, f"input {name}", spec.dtype if is_untyped(value) else None)
         for (name, spec), value in zip(graph.inputs.items(), inputs)
     ]
-    arrays += [to_numpy(array, f"constant {name}") for name, array in graph.constants.items()]
-    return (yield from self._transport.run(graph_request(graph, arrays, self.device or ""))).arrays
+    return arrays + [to_numpy(array, f"constant {name}") for name, array in graph.constants.items()]
+
+
+def run(self: Connection, graph: Graph, inputs: Sequence[Any]) -> Flow[list[HostArray]]:
+    """Run a graph on one array for each of its inputs, and return its outputs as NumPy arrays.
+
+    Python numbers, and lists of them, take the dtype of their input.
+    """
+    request = graph_request(graph, graph_inputs(graph, inputs), self.device or "")
+    return (yield from self._transport.run(request)).arrays
 
 
 def infer(

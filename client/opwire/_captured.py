@@ -17,7 +17,6 @@ from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.spec import Spec
 from opwire_ops.value import Value
-from opwire_protos.graphs import encode_graph
 
 _REMOVED = object()
 
@@ -140,9 +139,8 @@ def record(
     graph = trace.finish(outputs, trace.constants)
     names = map(name_of, (*stand_ins.values(), *(each.stand_in for each in trace.outside.values())))
     graph = replace(graph, inputs={name: graph.inputs[name] for name in names})
-    serialized = encode_graph(graph).SerializeToString(deterministic=True)
     return Captured(
-        compiled=Compiled(serialized, len(graph.nodes) + 1),
+        compiled=Compiled.of(graph),
         outputs=[Spec.of(value.shape, value.dtype) for value in outputs],
         traced=list(stand_ins),
         outside=[each.cell for each in trace.outside.values()],

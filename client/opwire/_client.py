@@ -5,16 +5,20 @@ import contextvars
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import Self
+from typing import Any, Self
 
 from opwire import _calls
 from opwire._connection import DEFAULT_TIMEOUT, Connection, check_device, server_for
 from opwire._flows import blocking, finish
 from opwire._private_server import PrivateServer
+from opwire._recorder import Cell
 from opwire._session import Session
+from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, quote
+from opwire_ops.graph import Graph
 
 _DEFAULT_RECONNECT = 10.0
 
@@ -53,12 +57,22 @@ class Client(Connection):
             import_module("multiprocessing.util").Finalize(None, self.close, exitpriority=0)
 
     execute = blocking(_calls.execute)
-    run = blocking(_calls.run)
     infer = blocking(_calls.infer)
     infer_graph = blocking(_calls.infer_graph)
     decompose = blocking(_calls.decompose)
     ops = blocking(_calls.ops)
     status = blocking(_calls.status)
+
+    def run(self, graph: Graph, inputs: Sequence[Any]) -> list[HostArray]:
+        """Run a graph on one array for each of its inputs, and return its outputs as NumPy arrays.
+
+        Python numbers, and lists of them, take the dtype of their input. Arrays on the client's
+        own device are read where they are.
+        """
+        given = _calls.graph_inputs(graph, inputs, Cell)
+        if {each._value.builder for each in given if isinstance(each, Cell)} == {self._home}:
+            return self._home.run(graph, given)
+        return finish(_calls.run(self, graph, given[: len(inputs)]))
 
     def _session_on(self, worker: str) -> Session:
         session = Session(self, self._transport, worker, self._reconnect)

@@ -11,8 +11,10 @@ from typing import TypeAlias
 from opwire._handles import Handle
 from opwire_ops.dtypes import HostArray, Scalar
 from opwire_ops.forms import Form
+from opwire_ops.graph import Graph
 from opwire_ops.spec import Spec
 from opwire_ops.value import Builder, Value
+from opwire_protos.graphs import encode_graph
 
 _serials = itertools.count()
 
@@ -28,6 +30,10 @@ class Compiled:
     graph: bytes
     weight: int
     may_shrink = True
+
+    @classmethod
+    def of(cls, graph: Graph) -> Compiled:
+        return cls(encode_graph(graph).SerializeToString(deterministic=True), len(graph.nodes) + 1)
 
 
 class Call:

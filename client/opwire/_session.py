@@ -23,6 +23,7 @@ from opwire_ops.attributes import Attrs, symbols_in
 from opwire_ops.dtypes import HostArray, Scalar
 from opwire_ops.errors import CannotInfer, DataLoss, InvalidArgument
 from opwire_ops.forms import Form, form_of
+from opwire_ops.graph import Graph
 from opwire_ops.inference import Ledger
 from opwire_ops.op import Op
 from opwire_ops.signature import Input
@@ -119,6 +120,13 @@ class Session(Recorder):
         if form.may_shrink:
             self._summaries.consider(inputs, values, self._gathered)
         return values
+
+    def run(self, graph: Graph, inputs: Sequence[Cell | HostArray]) -> list[HostArray]:
+        """Compute and fetch the outputs of a graph, whose constants come last among `inputs`."""
+        values: list[Any] = [x._value if isinstance(x, Cell) else self.snapshot(x) for x in inputs]
+        unknown = [_SCALAR_SPECS["bool"]] * len(graph.outputs)  # Nothing is recorded on them.
+        outputs = self.defer(Compiled.of(graph), values, unknown)
+        return self.compute([*map(Cell, outputs)], fetch=True)
 
     def settle(self, values: Sequence[Value | None]) -> None:
         unsized = [v for v in values if isinstance(v, Lazy) and not v.spec.is_concrete]

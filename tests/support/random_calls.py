@@ -164,6 +164,11 @@ GENERATORS = {
 }
 
 
+def draws_for(op, count):
+    """Fewer for the many simple ops, to keep the suite short."""
+    return count // 2 if op in random_calls_more.GENERATORS and op != "sum" else count
+
+
 def random_calls(op, count):
     """The inputs and attributes of `count` calls, the same on every run."""
     for seed in range(count):
