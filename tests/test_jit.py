@@ -186,6 +186,7 @@ def test_one_array_passed_twice(client):
         lambda x, n: x * {2: 5, 300: 7}[n],
         lambda x, n: x * {"w2": 5, "w300": 7}[f"w{n}"],
         lambda x, n: x + round(n / 7),
+        lambda x, n: x * 2**-n,
         lambda x, n: (x < n, x == -n),
     ],
 )

@@ -1,7 +1,9 @@
 """`jit`: record a function once for each kind of call, and then send only its graph."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -51,7 +53,7 @@ class _Captures:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._by_kind: dict[Hashable, Captured] = {}
+        self._by_kind: OrderedDict[Hashable, Captured] = OrderedDict()
         self._static: dict[Structure, set[int]] = {}
 
     def find(self, structure: Structure, leaves: list[Any]) -> Captured:
@@ -68,10 +70,12 @@ class _Captures:
                 (s, is_number(leaf)) if s else _static_key(leaf) for s, leaf in zip(specs, leaves)
             )
             key = (structure, *kinds)
-            if found := self._by_kind.pop(key, None) or self._try_capture(structure, leaves, specs):
+            if found := self._by_kind.get(key) or self._try_capture(structure, leaves, specs):
                 self._by_kind[key] = found
-                for oldest in list(self._by_kind)[:-_MAX_CAPTURES]:
-                    self._by_kind.pop(oldest, None)
+                with suppress(KeyError):  # Another thread may have dropped it.
+                    self._by_kind.move_to_end(key)
+                if len(self._by_kind) > _MAX_CAPTURES:
+                    self._by_kind.popitem(last=False)
                 return found
 
     def _try_capture(

@@ -1,7 +1,6 @@
 """Python's operators. They promote as NumPy 2 does, by casting before an op that never does."""
 
 import functools
-import operator
 from typing import Any
 
 import numpy as np
@@ -49,13 +48,10 @@ def _resolve(name: str, a: str, a_is_weak: bool, b: str, b_is_weak: bool) -> tup
     if dtype == "bool" and name in _ON_BOOLS and not (a_is_weak and b_is_weak):
         return OPS[_ON_BOOLS[name]], dtype
     if dtype == "bool" and "bool" not in OPS[name].signature.inputs[0].dtypes:
-        dtype = (
-            "int64"
-            if a_is_weak and b_is_weak
-            else dtype
-            if name in ("subtract", "matmul")
-            else "int8"
-        )
+        if a_is_weak and b_is_weak:
+            return OPS[name], "int64"
+        if name not in ("subtract", "matmul"):  # In NumPy, one is refused and one stays bool.
+            return OPS[name], "int8"
     return OPS[name], dtype
 
 
@@ -85,7 +81,7 @@ def binary(name: str, left: Any, right: Any) -> tuple[Value, frozenset[int] | No
         if name == "pow":
             if type(right) is int and right == 2 and a != "bool":
                 op, right = OPS["multiply"], left
-            elif weak is not None and dtype == "int64" and operator.index(right) < 0:
+            elif weak is not None and dtype == "int64" and right < 0:
                 dtype = "float64"
         elif name in _COMPARISONS and type(right) is int and not dtypes.fits(right, dtype):
             dtype = "int64" if dtypes.fits(right, "int64") else "float64"

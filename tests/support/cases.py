@@ -9,7 +9,7 @@ import pytest
 from opwire import InvalidArgument
 from opwire_ops.dtypes import FLOAT, NUMPY
 from support import reference
-from support import reference_more as _registers_more  # noqa: F401
+from support import reference_arrays as _registers_the_rest  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 

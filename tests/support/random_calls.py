@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from opwire_ops.dtypes import ANY, FLOAT, INDEX, NUMPY, REAL, WIDE
-from support import random_calls_more
+from support import random_array_calls
 from support.draw import Draw
 
 
@@ -92,13 +92,13 @@ def sigmoid_loss(draw):
 
 def set_value_with_tensor(draw):
     x = draw.array(draw.shape(), draw.choice(ANY))
-    attrs, shape = random_calls_more.region(draw, x.shape)
+    attrs, shape = random_array_calls.region(draw, x.shape)
     return [x, draw.array(shape, x.dtype.name)], attrs
 
 
 def set_value(draw):
     x = draw.array(draw.shape(), draw.choice(ANY))
-    attrs, shape = random_calls_more.region(draw, x.shape)
+    attrs, shape = random_array_calls.region(draw, x.shape)
     values = [
         draw.choice([draw.randint(0, 99), draw.random() * 9]) for _ in range(math.prod(shape))
     ]
@@ -160,13 +160,13 @@ GENERATORS = {
     "unique_consecutive": unique,
     "unpool3d": unpool3d,
     "warpctc": warpctc,
-    **random_calls_more.GENERATORS,
+    **random_array_calls.GENERATORS,
 }
 
 
 def draws_for(op, count):
     """Fewer for the many simple ops, to keep the suite short."""
-    return count // 2 if op in random_calls_more.GENERATORS and op != "sum" else count
+    return count // 2 if op in random_array_calls.GENERATORS and op != "sum" else count
 
 
 def random_calls(op, count):

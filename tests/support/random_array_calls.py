@@ -1,4 +1,4 @@
-"""Random calls of the ops in reference_more.py."""
+"""Random calls of the ops in reference_models.py and reference_arrays.py."""
 
 import math
 
