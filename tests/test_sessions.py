@@ -1,5 +1,6 @@
 """Arrays that stay on a worker: their lifetime, and what faults do to them."""
 
+import gc
 import importlib.util
 import os
 import signal
@@ -107,6 +108,7 @@ def test_the_client_keeps_nothing_of_finished_steps(alone):
             loss, gradient = step(weights)
             weights = weights - 0.01 * gradient
             float(loss)
+        gc.collect()  # This also empties CPython's free lists, which fill slowly.
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
