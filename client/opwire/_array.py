@@ -19,7 +19,7 @@ from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import CannotInfer, InvalidArgument, ShapeError
 from opwire_ops.spec import format_dims
-from opwire_ops.symbolic import Expr, equal
+from opwire_ops.symbolic import Expr
 from opwire_ops.tape import Step, note
 from opwire_ops.value import Value
 
@@ -53,7 +53,7 @@ def _operators_of(op: str) -> tuple[Callable[[Array, Any], Array], ...]:
                 "Write x = x + y.",
                 "BAD_DTYPE",
             )
-        if new.rank != old.rank or any(equal(*d) is False for d in zip(new.shape, old.shape)):
+        if new.spec.differs_in_shape(old.spec):
             raise ShapeError(
                 f"{op}: cannot store a result of shape {format_dims(new.shape)} in place, in "
                 f"{old.spec}. Write x = x + y."

@@ -19,7 +19,6 @@ from opwire_ops.forms import Form
 from opwire_ops.graph import Graph, Node
 from opwire_ops.spec import Spec
 from opwire_protos import tensors
-from opwire_protos.graphs import encode_graph
 from opwire_protos.sessions import decode_failure
 from opwire_protos.v1.op_service_pb2 import RunRequest
 from opwire_protos.v1.session_pb2 import SessionRef
@@ -94,8 +93,7 @@ def _serialized(layout: _Layout) -> bytes:
         Node(form.op.name, names(read), form.attrs, names(written), line)
         for form, line, read, written in layout.nodes
     ]
-    graph = encode_graph(Graph(inputs, nodes, names(layout.outputs)))
-    return graph.SerializeToString(deterministic=True)
+    return Compiled.of(Graph(inputs, nodes, names(layout.outputs))).graph
 
 
 class Batch:
@@ -104,6 +102,7 @@ class Batch:
     `others` are computed along with `roots`, if they are still pending.
 
     Attributes:
+        kept: The values that will stay on the worker, with their new handles.
         reads_resident: It needs tensors that only the worker has.
     """
 
@@ -114,12 +113,12 @@ class Batch:
         self._sources, uses = _ancestors(roots, others)
         shared = [v for v, n in zip(uses, _other_references(uses)) if n > _OWN_REFERENCES]
         self._resident = {v: s for v, s in self._sources.items() if type(s) is Handle}
-        self._kept = {
+        self.kept = {
             value: handles.new()[0]
             for value in dict.fromkeys((*roots, *shared))
             if isinstance(self._sources[value], Call | np.ndarray)
         }
-        self._numbers = {v: h.number for v, h in (*self._resident.items(), *self._kept.items())}
+        self._numbers = {v: h.number for v, h in (*self._resident.items(), *self.kept.items())}
         self._uploads: dict[int, HostArray] = {}
         self.reads_resident = any(value.backup is None for value in self._resident)
 
@@ -132,7 +131,7 @@ class Batch:
         calls = [self._graph_call(group) for group in reversed(self._groups())]
         for graph, inputs, outputs in reversed(calls):
             evaluate.calls.add(graph=graph, inputs=inputs, outputs=outputs)
-        evaluate.keep.extend(handle.number for handle in self._kept.values())
+        evaluate.keep.extend(handle.number for handle in self.kept.values())
         numbers = [*map(self._number, self._roots)]
         evaluate.fetch.extend(numbers if fetch else ())
         evaluate.tensor_handles.extend(self._uploads)
@@ -220,9 +219,9 @@ class Batch:
     def commit(self, reply: Reply) -> list[Handle]:
         """Point the kept values at the worker's results. Gives the handle of each root."""
         outcomes = {each.handle: each for each in reply.response.evaluated.outcomes}
-        for value, handle in (*self._kept.items(), *self._resident.items()):
+        for value, handle in (*self.kept.items(), *self._resident.items()):
             if not (outcome := outcomes.get(handle.number)):
-                if value in self._kept:
+                if value in self.kept:
                     raise DataLoss("the server's reply is damaged: an outcome is missing.")
                 continue
             if outcome.HasField("failure"):
@@ -231,7 +230,7 @@ class Batch:
                 value.spec = Spec.of(outcome.shape, value.dtype)
             if type(value.source) is not Handle:
                 value.source = handle
-        return [self._kept.get(root) or self._resident[root] for root in self._roots]
+        return [self.kept.get(root) or self._resident[root] for root in self._roots]
 
 
 def contents(value: Lazy, source: HostArray | Scalar) -> HostArray:

@@ -12,7 +12,6 @@ from opwire._trees import flatten, leaves_like, unflatten
 from opwire_ops.autodiff import backpropagate
 from opwire_ops.dtypes import FLOAT
 from opwire_ops.errors import InvalidArgument, ShapeError, quote
-from opwire_ops.symbolic import equal
 from opwire_ops.tape import Tape
 from opwire_ops.value import Value
 
@@ -43,7 +42,7 @@ def _seed(output: Value, cotangent: Any) -> Value:
     output.builder.settle([output, seed])
     if is_untyped(cotangent) and not seed.rank:
         return seed.broadcast_to(output.shape)
-    if seed.rank != output.rank or any(equal(*d) is False for d in zip(seed.shape, output.shape)):
+    if seed.spec.differs_in_shape(output.spec):
         raise ShapeError(
             f"a cotangent must be shaped like its output, {output.spec}, not {seed.spec}."
         )

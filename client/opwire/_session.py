@@ -181,7 +181,7 @@ class Session(Recorder):
             del batch
             return self._send(roots, fetch)
         handles = batch.commit(reply)
-        self._summaries.forget_computed()
+        self._summaries.forget(batch.kept)
         return handles, reply.arrays
 
     def end(self) -> None:

@@ -5,9 +5,9 @@ once they stand for enough memory, they are sent along with whatever else is.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from opwire._pending import Call, Lazy
+from opwire._pending import Lazy
 from opwire_ops.spec import Spec
 
 _LEAST_INPUT = 4 << 10
@@ -16,10 +16,6 @@ _LARGEST_RESULT = 64 << 10
 
 def _nbytes(spec: Spec) -> int:
     return spec.nbytes if spec.is_concrete else 0
-
-
-def _is_pending(value: Lazy | None) -> bool:
-    return value is not None and type(value.source) is Call
 
 
 class Summaries:
@@ -49,9 +45,9 @@ class Summaries:
             self.pinned += largest
             self._pending.update(weakref.ref(value, self._pending.discard) for value in small)
 
-    def forget_computed(self) -> None:
-        done = [each for each in self._pending.copy() if not _is_pending(each())]
-        self._pending.difference_update(done)
+    def forget(self, computed: Iterable[Lazy]) -> None:
+        if self._pending:
+            self._pending.difference_update([*map(weakref.ref, computed)])
 
     def take(self) -> set[weakref.ref[Lazy]]:
         taken, self._pending, self.pinned = self._pending, set(), 0

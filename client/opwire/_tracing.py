@@ -19,10 +19,10 @@ from opwire_ops.builder import GraphBuilder, Named
 from opwire_ops.caller_symbols import ledger_for
 from opwire_ops.dtypes import HostArray, Scalar
 from opwire_ops.errors import InvalidArgument, quote
-from opwire_ops.graph import Graph, constant_spec
+from opwire_ops.graph import Graph
 from opwire_ops.inference import Ledger
 from opwire_ops.op import Op
-from opwire_ops.spec import Spec, spec_of
+from opwire_ops.spec import Spec, spec_of, spec_with_sizes
 from opwire_ops.symbolic import Expr
 from opwire_ops.value import Value
 
@@ -94,7 +94,7 @@ class Trace(GraphBuilder, Recorder):
         return self.full((), number, dtype)
 
     def snapshot(self, array: HostArray) -> Value:
-        value = self._new_input(constant_spec(array))
+        value = self._new_input(spec_with_sizes(array))
         self.constants[value.name] = array
         return value
 

@@ -126,10 +126,11 @@ def _run_segment(
 
 def _run_kernel(device: Device, step: KernelStep, arrays: Sequence[Array]) -> dict[str, Array]:
     node, specs, owns_first = step
-    declared = OPS[node.op].signature.inputs
-    if any(each.is_size and array is not None for each, array in zip(declared, arrays)):
+    op = OPS[node.op]
+    declared = op.signature.inputs
+    if op.reads_sizes and any(each.is_size and a is not None for each, a in zip(declared, arrays)):
         shown = [None if a is None else each.describe(a) for each, a in zip(declared, arrays)]
-        specs = OPS[node.op].infer(shown, node.attrs, Ledger())
+        specs = op.infer(shown, node.attrs, Ledger())
     call = Call(device, specs, [*map(bool, node.outputs)], owns_first)
     results = KERNELS[node.op](call, *arrays, **node.attrs)
     return {name: result for name, result in zip(node.outputs, results) if name}

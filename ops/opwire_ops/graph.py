@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opwire_ops.attributes import Attrs, symbols_in
-from opwire_ops.dtypes import INDEX, HostArray
+from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.inference import Ledger
 from opwire_ops.op import OPS, find_op
 from opwire_ops.signature import format_default
-from opwire_ops.spec import MAX_RANK, Spec, spec_of
+from opwire_ops.spec import Spec, spec_of, spec_with_sizes
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Graph:
         """With its constants as further inputs, which is how a graph travels."""
         if not self.constants:
             return self
-        extra = {name: constant_spec(array) for name, array in self.constants.items()}
+        extra = {name: spec_with_sizes(array) for name, array in self.constants.items()}
         return Graph({**self.inputs, **extra}, self.nodes, self.outputs, self.sizes)
 
     def __str__(self) -> str:
@@ -123,14 +123,6 @@ class Graph:
         lines += [f"constant {name}: {spec_of(array)}" for name, array in self.constants.items()]
         lines += [f"size {name} = {at.value}.shape[{at.axis}]" for name, at in self.sizes.items()]
         return "\n".join([*lines, *map(str, self.nodes), f"return {', '.join(self.outputs)}"])
-
-
-def constant_spec(array: HostArray) -> Spec:
-    """The Spec of `array`, with its contents if they could be sizes."""
-    spec = spec_of(array)
-    if spec.dtype in INDEX and array.size <= MAX_RANK:
-        return Spec.of(array.shape, spec.dtype, tuple(array.ravel().tolist()))
-    return spec
 
 
 def _malformed(problem: str) -> InvalidArgument:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opwire_ops.attributes import Attr, AttrValue
-from opwire_ops.dtypes import ANY, FLOAT, INDEX, NUMBER, name_of
-from opwire_ops.spec import MAX_RANK, Spec
+from opwire_ops.dtypes import ANY, FLOAT, INDEX, NUMBER
+from opwire_ops.spec import Spec, spec_of, spec_with_sizes
 
 _GROUPS = {
     "any": ANY,
@@ -42,9 +42,7 @@ class Input:
 
     def describe(self, array: Any) -> Spec:
         """What the shape rule is shown of an array given for this input."""
-        dtype = name_of(array.dtype)
-        holds_sizes = self.is_size and array.size <= MAX_RANK and dtype in INDEX
-        return Spec.of(array.shape, dtype, tuple(array.ravel().tolist()) if holds_sizes else None)
+        return spec_with_sizes(array) if self.is_size else spec_of(array)
 
 
 @dataclass(frozen=True)

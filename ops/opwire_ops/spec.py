@@ -9,7 +9,7 @@ import numpy as np
 
 from opwire_ops import dtypes
 from opwire_ops.errors import InvalidArgument, ShapeError, quote
-from opwire_ops.symbolic import Dim, Expr, as_dim
+from opwire_ops.symbolic import Dim, Expr, as_dim, equal
 from opwire_ops.symbolic.dims import product
 
 MAX_RANK = 64  # NumPy's limit
@@ -102,6 +102,11 @@ class Spec:
     def nbytes(self) -> int:
         return math.prod(self.sizes) * dtypes.NUMPY[self.dtype].itemsize
 
+    def differs_in_shape(self, other: "Spec") -> bool:
+        """Whether the shapes differ whatever their symbols are."""
+        pairs = zip(self.shape, other.shape)
+        return self.rank != other.rank or any(equal(a, b) is False for a, b in pairs)
+
     def __str__(self) -> str:
         dims = "[...]" if self.dims is None else format_dims(self.dims)
         values = "" if self.values is None else f"={format_dims(self.values)}"
@@ -118,6 +123,14 @@ class Spec:
 def spec_of(array: Any) -> Spec:
     """The shape and dtype of a NumPy or CuPy array."""
     return Spec.of(array.shape, dtypes.name_of(array.dtype))
+
+
+def spec_with_sizes(array: Any) -> Spec:
+    """`spec_of`, with the array's contents if they could be sizes."""
+    spec = spec_of(array)
+    if spec.dtype in dtypes.INDEX and array.size <= MAX_RANK:
+        return Spec.of(array.shape, spec.dtype, tuple(array.ravel().tolist()))
+    return spec
 
 
 def extent(shape: Sequence[int], dtype: str) -> int:
