@@ -26,6 +26,13 @@ def client(request, server):
         yield connected
 
 
+@pytest.fixture(scope="session")
+def shapes(server):
+    """A client for calls that only the shape service answers."""
+    with ow.connect(server.address, timeout=120) as connected:
+        yield connected
+
+
 def open_gpu(name):
     if name != "emulated":
         from opwire_kernels.cuda.device import CudaDevice

@@ -8,7 +8,7 @@ import pytest
 import sympy
 
 import opwire as ow
-from opwire_ops.inference import Ledger
+from opwire_ops.ledger import Ledger
 from opwire_ops.symbolic import parse_condition, parse_dim
 from opwire_ops.symbolic.dims import lowest
 from opwire_protos.specs import decode_dim, encode_dim

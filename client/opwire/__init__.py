@@ -36,8 +36,11 @@ from opwire_ops.errors import Unauthenticated as Unauthenticated
 from opwire_ops.errors import Unavailable as Unavailable
 from opwire_ops.graph import Graph as Graph
 from opwire_ops.graph import Node as Node
+from opwire_ops.inference import Answer as Answer
 from opwire_ops.inference import Constraint as Constraint
 from opwire_ops.inference import Inference as Inference
+from opwire_ops.inference import Memory as Memory
+from opwire_ops.inference import Rule as Rule
 from opwire_ops.inference import Symbol as Symbol
 from opwire_ops.spec import Spec as Spec
 from opwire_ops.symbolic import Expr as Expr

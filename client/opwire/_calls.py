@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from opwire._connection import Connection, is_name
@@ -13,19 +12,13 @@ from opwire_ops.attributes import Attrs, plain_value
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.graph import Graph
-from opwire_ops.inference import Inference
 from opwire_ops.op import OPS
 from opwire_ops.signature import Signature
-from opwire_ops.spec import Spec
 from opwire_protos.descriptions import ServerStatus, decode_signature, decode_status
-from opwire_protos.graphs import decode_graph, encode_attrs, encode_graph
-from opwire_protos.specs import decode_inference, encode_spec
 from opwire_protos.v1 import op_service_pb2 as op_service
-from opwire_protos.v1 import shape_service_pb2 as shape_service
-from opwire_protos.v1.spec_pb2 import Expression
 
 
-def _check_call(op: object, inputs: object, attrs: object) -> None:
+def check_call(op: object, inputs: object, attrs: object) -> None:
     if not is_name(op):
         raise InvalidArgument(f"op must be a name such as 'lerp', not {quote(op)}.", "UNKNOWN_OP")
     _check_list(op, inputs)
@@ -41,12 +34,12 @@ def _check_list(call: object, inputs: object) -> None:
         )
 
 
-def _check_graph(graph: object) -> None:
+def check_graph(graph: object) -> None:
     if not isinstance(graph, Graph):
         raise InvalidArgument(f"{quote(graph)} is not a graph. Make one with ow.capture.")
 
 
-def _wire_attrs(op: str, attrs: Attrs | None) -> Attrs:
+def wire_attrs(op: str, attrs: Attrs | None) -> Attrs:
     """Attributes as plain values. The server judges them, since it may be newer than we are."""
     plain = {}
     for name, value in (attrs or {}).items():
@@ -87,7 +80,7 @@ def execute(
         progress: Called during large transfers, on another thread, with "upload" or
             "download", the bytes done and the bytes in all.
     """
-    _check_call(op, inputs, attrs)
+    check_call(op, inputs, attrs)
     if outputs is not None and not (
         isinstance(outputs, list | tuple | range)
         and outputs
@@ -99,14 +92,14 @@ def execute(
     positions = [int(n) for n in outputs or ()]
     if not (progress is None or callable(progress)):
         raise InvalidArgument("progress must be a function of (direction, done, total).")
-    arrays, plain = _wire_inputs(op, inputs), _wire_attrs(op, attrs)
+    arrays, plain = _wire_inputs(op, inputs), wire_attrs(op, attrs)
     request = call_request(op, arrays, plain, positions, self.device or "")
     return (yield from self._transport.run(request, progress)).arrays
 
 
 def graph_inputs(graph: Graph, inputs: Sequence[Any], kept: type | tuple[()] = ()) -> list[Any]:
     """The inputs and then the constants, as NumPy arrays unless they are of the `kept` type."""
-    _check_graph(graph)
+    check_graph(graph)
     _check_list("run", inputs)
     if len(inputs) != len(graph.inputs):
         raise InvalidArgument(f"the graph takes {len(graph.inputs)} inputs, not {len(inputs)}.")
@@ -126,54 +119,6 @@ def run(self: Connection, graph: Graph, inputs: Sequence[Any]) -> Flow[list[Host
     """
     request = graph_request(graph, graph_inputs(graph, inputs), self.device or "")
     return (yield from self._transport.run(request)).arrays
-
-
-def infer(
-    self: Connection, op: str, inputs: Sequence[Spec | None], attrs: Mapping[str, Any] | None = None
-) -> Flow[Inference]:
-    """The symbolic shapes of an op's outputs, and the constraints that its inputs must meet.
-
-    Raises:
-        InvalidArgument: The call is shown never to run.
-        CannotInfer: It may run, but even the number of its outputs depends on a symbol.
-    """
-    _check_call(op, inputs, attrs)
-    for spec in inputs:
-        if not isinstance(spec, Spec | None):
-            raise InvalidArgument(
-                f"{op}: infer takes Specs such as ow.Spec(['N', 3], 'float32'), "
-                f"not {type(spec).__name__}."
-            )
-    request = shape_service.InferShapesRequest(
-        op=op, inputs=map(encode_spec, inputs), attributes=encode_attrs(_wire_attrs(op, attrs))
-    )
-    reply = yield from self._transport.unary("ShapeService/InferShapes", request)
-    return decode_inference(shape_service.InferShapesResponse.FromString(reply))
-
-
-def infer_graph(self: Connection, graph: Graph, assume: Sequence[str] = ()) -> Flow[Inference]:
-    """The symbolic shape of every value of a graph, and the constraints on its inputs.
-
-    Args:
-        assume: Conditions on its symbols that are known to hold, such as ``"T <= 2048"``.
-    """
-    _check_graph(graph)
-    if not (isinstance(assume, list | tuple) and all(map(is_name, assume))):
-        raise InvalidArgument(f"assume must be a list such as ['T <= 9'], not {quote(assume)}.")
-    request = shape_service.InferGraphRequest(
-        graph=encode_graph(graph), assume=[Expression(text=text) for text in assume]
-    )
-    reply = yield from self._transport.unary("ShapeService/InferGraph", request)
-    return decode_inference(shape_service.InferGraphResponse.FromString(reply).inference)
-
-
-def decompose(self: Connection, graph: Graph) -> Flow[Graph]:
-    """The same graph in primitive ops, with the same inputs, constants and symbols."""
-    _check_graph(graph)
-    request = shape_service.DecomposeRequest(graph=encode_graph(graph))
-    reply = yield from self._transport.unary("ShapeService/Decompose", request)
-    primitive = decode_graph(shape_service.DecomposeResponse.FromString(reply).graph)
-    return replace(primitive, inputs=graph.inputs, constants=graph.constants).pruned()
 
 
 def ops(self: Connection) -> Flow[list[Signature]]:

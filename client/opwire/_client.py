@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, Self
 
-from opwire import _calls
+from opwire import _calls, _shape_calls
 from opwire._connection import DEFAULT_TIMEOUT, Connection, check_device, server_for
 from opwire._flows import blocking, finish
 from opwire._private_server import PrivateServer
@@ -57,9 +57,11 @@ class Client(Connection):
             import_module("multiprocessing.util").Finalize(None, self.close, exitpriority=0)
 
     execute = blocking(_calls.execute)
-    infer = blocking(_calls.infer)
-    infer_graph = blocking(_calls.infer_graph)
-    decompose = blocking(_calls.decompose)
+    infer = blocking(_shape_calls.infer)
+    infer_graph = blocking(_shape_calls.infer_graph)
+    infer_onnx = blocking(_shape_calls.infer_onnx)
+    ask = blocking(_shape_calls.ask)
+    decompose = blocking(_shape_calls.decompose)
     ops = blocking(_calls.ops)
     status = blocking(_calls.status)
 

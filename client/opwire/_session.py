@@ -24,7 +24,7 @@ from opwire_ops.dtypes import HostArray, Scalar
 from opwire_ops.errors import CannotInfer, DataLoss, InvalidArgument
 from opwire_ops.forms import Form, form_of
 from opwire_ops.graph import Graph
-from opwire_ops.inference import Ledger
+from opwire_ops.ledger import Ledger
 from opwire_ops.op import Op
 from opwire_ops.signature import Input
 from opwire_ops.spec import Spec, spec_of

@@ -20,7 +20,7 @@ from opwire_ops.caller_symbols import ledger_for
 from opwire_ops.dtypes import HostArray, Scalar
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.graph import Graph
-from opwire_ops.inference import Ledger
+from opwire_ops.ledger import Ledger
 from opwire_ops.op import Op
 from opwire_ops.spec import Spec, spec_of, spec_with_sizes
 from opwire_ops.symbolic import Expr

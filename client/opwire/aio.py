@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from opwire import _calls
+from opwire import _calls, _shape_calls
 from opwire._connection import DEFAULT_TIMEOUT, Connection, server_for
 from opwire._flows import Flow, Wait
 
@@ -75,9 +75,11 @@ class Client(Connection):
 
     execute = _awaitable(_calls.execute)
     run = _awaitable(_calls.run)
-    infer = _awaitable(_calls.infer)
-    infer_graph = _awaitable(_calls.infer_graph)
-    decompose = _awaitable(_calls.decompose)
+    infer = _awaitable(_shape_calls.infer)
+    infer_graph = _awaitable(_shape_calls.infer_graph)
+    infer_onnx = _awaitable(_shape_calls.infer_onnx)
+    ask = _awaitable(_shape_calls.ask)
+    decompose = _awaitable(_shape_calls.decompose)
     ops = _awaitable(_calls.ops)
     status = _awaitable(_calls.status)
 

@@ -14,7 +14,7 @@ from opwire_kernels.planner import Program, Segment
 from opwire_kernels.steps import KernelStep
 from opwire_ops.binding import bind_symbols
 from opwire_ops.errors import Error, ResourceExhausted
-from opwire_ops.inference import Ledger
+from opwire_ops.ledger import Ledger
 from opwire_ops.op import OPS
 from opwire_ops.spec import spec_of
 

@@ -10,7 +10,7 @@ from opwire_ops.attributes import Attrs
 from opwire_ops.dtypes import HostArray
 from opwire_ops.forms import form_of
 from opwire_ops.graph import Graph, Node, Size
-from opwire_ops.inference import Ledger
+from opwire_ops.ledger import Ledger
 from opwire_ops.op import Op
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Condition, Dim, Expr, Formula

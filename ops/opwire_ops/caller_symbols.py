@@ -1,16 +1,17 @@
 """The names that a graph's author uses for sizes."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from opwire_ops.errors import ShapeError
 from opwire_ops.graph import Graph
-from opwire_ops.inference import Ledger, Symbol
-from opwire_ops.op import find_op
+from opwire_ops.inference import Symbol
+from opwire_ops.ledger import Ledger
+from opwire_ops.op import OPS
 from opwire_ops.symbolic import Expr, at_least
 from opwire_ops.symbolic.conditions import defined
 
 
-def _sizes(graph: Graph) -> Iterator[tuple[str, object, bool]]:
+def sizes_in(graph: Graph) -> Iterator[tuple[str, object, bool]]:
     """Each place where a size may stand, what stands there, and whether it is a dim."""
     for name, spec in graph.inputs.items():
         for axis, dim in enumerate(spec.dims or ()):
@@ -18,26 +19,32 @@ def _sizes(graph: Graph) -> Iterator[tuple[str, object, bool]]:
         for position, value in enumerate(spec.values or ()):
             yield f"element {position} of {name}", value, False
     for node in graph.nodes:
-        op = find_op(node.op)
-        with op.blamed(node.name):
-            attrs = op.bind_attrs(node.attrs)
+        attrs = node.attrs
+        if attrs and (op := OPS.get(node.op)):
+            with op.blamed(node.name):
+                attrs = op.bind_attrs(attrs)
         for name, given in attrs.items():
             for item in given if isinstance(given, tuple) else (given,):
                 yield f"attribute {name} of {node.name or node.op}", item, False
 
 
-def ledger_for(graph: Graph) -> Ledger:
-    """A ledger that has reserved those names, and requires each expression to be a size at all."""
-    ledger = Ledger()
-    for place, size, is_dim in _sizes(graph):
+def declare_sizes(
+    ledger: Ledger, sizes: Iterable[tuple[str, object, bool]], derived: Container[str] = ()
+) -> None:
+    """Reserve the names in `sizes`, and require each expression to be a size at all."""
+    for place, size, is_dim in sizes:
         if not isinstance(size, Expr):
             continue
-        own = [name for name in size.symbols if name not in graph.sizes]
+        own = [name for name in size.symbols if name not in derived]
         for name in own:
-            ledger.symbols.setdefault(name, Symbol(name, 0, None, place))
+            ledger.declare(Symbol(name, 0, None, place))
         if len(own) < len(size.symbols):
             continue
         for condition in (*defined(size), at_least(size, 0) if is_dim else True):
             if not ledger.admit(condition, "", f"{place} must be a valid size"):
                 raise ShapeError(f"{place} is {size}, which is never a valid size.")
+
+
+def ledger_for(graph: Graph) -> Ledger:
+    declare_sizes(ledger := Ledger(), sizes_in(graph), graph.sizes)
     return ledger

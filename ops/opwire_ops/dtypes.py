@@ -23,6 +23,26 @@ REAL = FLOAT + INDEX
 NUMBER = FLOAT + INTEGER
 ANY = NUMBER + BOOL
 
+UNKNOWN = "unknown"
+# Bits per element. Shape inference describes tensors of these dtypes, but no op takes them.
+FOREIGN_BITS = {
+    "uint16": 16,
+    "uint32": 32,
+    "uint64": 64,
+    "complex64": 64,
+    "complex128": 128,
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 8),
+    "float8_e8m0fnu": 8,
+    "float6_e2m3fn": 6,
+    "float6_e3m2fn": 6,
+    "float4_e2m1fn": 4,
+    "int4": 4,
+    "uint4": 4,
+    "int2": 2,
+    "uint2": 2,
+}
+FOREIGN = (*FOREIGN_BITS, "string", UNKNOWN)
+
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 _LIMITS = {name: (np.iinfo(name).min, np.iinfo(name).max) for name in INTEGER}
 
@@ -53,6 +73,13 @@ def name_of(dtype: Any) -> str:
             f"dtype {quote(str(dtype))} is not supported. Use one of {', '.join(ANY)}.", "BAD_DTYPE"
         )
     return name
+
+
+def bits_of(dtype: str) -> int | None:
+    """The size of an element, if that is fixed."""
+    if dtype in FOREIGN:
+        return FOREIGN_BITS.get(dtype)
+    return 16 if dtype in HALF else 8 * NUMPY[dtype].itemsize
 
 
 def compute_type(dtype: str) -> str:

@@ -35,6 +35,8 @@ class ShapeError(InvalidArgument):
     """The shapes of the inputs do not fit the op or each other."""
 
     default_reason = "BAD_SHAPE"
+    # For the shape service, which goes on to say where these sizes came from.
+    sizes: tuple[object, ...] = ()
 
 
 class BadIndex(InvalidArgument, IndexError):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opwire_ops.attributes import Attrs, symbols_in
-from opwire_ops.inference import Ledger
+from opwire_ops.ledger import Ledger
 from opwire_ops.op import Op
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Expr

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from opwire_ops.attributes import Attrs, symbols_in
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, quote
-from opwire_ops.inference import Ledger
+from opwire_ops.ledger import Ledger
 from opwire_ops.op import OPS, find_op
 from opwire_ops.signature import format_default
 from opwire_ops.spec import Spec, spec_of, spec_with_sizes

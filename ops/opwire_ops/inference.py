@@ -1,15 +1,12 @@
-"""What shape inference finds, and the ledger in which rules record it."""
+"""What shape inference finds."""
 
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import Condition, Dim, Expr, Formula, symbol
-from opwire_ops.symbolic.conditions import parts_of
-from opwire_ops.symbolic.facts import Facts
+from opwire_ops.symbolic import Dim, Formula
 
 
 @dataclass(frozen=True)
@@ -19,11 +16,13 @@ class Constraint:
     Attributes:
         node: The node that needs it, or "" if the inputs' own dims do.
         reason: Why, in words.
+        assumed: The graph may also run where this is false, but the shapes are not promised.
     """
 
     condition: Formula
     node: str
     reason: str
+    assumed: bool = False
 
     def holds(self, binding: Mapping[str, int]) -> bool:
         """Whether the condition is met when each symbol has the value in `binding`."""
@@ -51,6 +50,7 @@ class Symbol:
         upper: Its greatest value, or None if there is no limit.
         origin: What it measures, in words.
         node: The node whose data decides it, or "" for one of the caller's names.
+        label: What an ONNX model calls it, if that is not an identifier.
     """
 
     name: str
@@ -58,6 +58,7 @@ class Symbol:
     upper: Dim | None
     origin: str
     node: str = ""
+    label: str = ""
 
     @property
     def data_dependent(self) -> bool:
@@ -65,6 +66,23 @@ class Symbol:
 
     def __str__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes that a graph's tensors take, run in order and each freed after its last use.
+
+    Attributes:
+        peak_bytes: The most at any one time, without weights. None if a size has no limit.
+        peak_node: The node that is running then.
+        weight_bytes: What an ONNX model's initializers take.
+        exact: False if `peak_bytes` counts some sizes at their upper bounds.
+    """
+
+    peak_bytes: int | None
+    peak_node: str
+    weight_bytes: int
+    exact: bool
 
 
 @dataclass(frozen=True)
@@ -77,6 +95,9 @@ class Inference:
         constraints: All that the inputs must satisfy. The shapes hold wherever these do.
         symbols: Every name in use, with its bounds and origin.
         diagnostics: Remarks on anything that was left unknown.
+        input_names, output_names: Where the inputs and the outputs are in `values`.
+        facts: What the caller gave as `assume` and `bind`.
+        memory: The peak memory, if the caller gave `bind`.
     """
 
     outputs: list[Spec]
@@ -84,35 +105,45 @@ class Inference:
     constraints: list[Constraint]
     symbols: list[Symbol]
     diagnostics: list[str]
+    input_names: list[str] = field(default_factory=list)
+    output_names: list[str] = field(default_factory=list)
+    facts: list[Formula] = field(default_factory=list)
+    memory: Memory | None = None
 
 
-class Ledger:
-    """Collects constraints and symbols across the nodes of one graph."""
+@dataclass(frozen=True)
+class Answer:
+    """Whether a condition follows from an inference. It is true only for "yes".
 
-    def __init__(self, numbers: Iterator[int] | None = None) -> None:
-        self.constraints: list[Constraint] = []
-        self.symbols: dict[str, Symbol] = {}
-        self.facts = Facts()
-        self._numbers = numbers or itertools.count()
-        self._recorded: set[Formula] = set()
+    Attributes:
+        counterexample: For "no", sizes that meet every constraint and bound, but not the condition.
+    """
 
-    def admit(self, condition: Condition, node: str, reason: str) -> bool:
-        """Record `condition` unless it is known already. False if it cannot hold."""
-        if isinstance(condition, bool):
-            return condition
-        for part in parts_of(condition, "and"):
-            verdict = True if part in self._recorded else self.facts.decide(part)
-            if verdict is False:
-                return False
-            if verdict is None:
-                self.constraints.append(Constraint(part, node, reason))
-                self._recorded.add(part)
-                self.facts.learn(part)
-        return True
+    verdict: Literal["yes", "no", "unknown"]
+    counterexample: dict[str, int] | None = None
 
-    def fresh(self, lower: Dim, upper: Dim | None, origin: str, node: str) -> Expr:
-        """A new symbol for a size that depends on data."""
-        name = next(name for n in self._numbers if (name := f"u{n}") not in self.symbols)
-        self.symbols[name] = Symbol(name, lower, upper, origin, node)
-        self.facts.bound(name, lower, upper)
-        return symbol(name)
+    def __bool__(self) -> bool:
+        return self.verdict == "yes"
+
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{name} = {size}" for name, size in (self.counterexample or {}).items())
+        return f"{self.verdict}, not for {sizes}" if sizes else self.verdict
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The shape rule of a custom op, as data.
+
+    ``Rule("Fused", ["T[..., K]", "T[K, N]"], ["T[..., N]"], requires=["K % 8 == 0"])``
+
+    Attributes:
+        op: The op's name. An ONNX op may have its domain and a dot in front.
+        inputs: A pattern for each input: a dtype or a name for one, and dims in brackets.
+        outputs: The same for each output. A name that no input binds depends on data.
+        requires: Conditions on those names and on the node's integer attributes.
+    """
+
+    op: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    requires: Sequence[str] = ()

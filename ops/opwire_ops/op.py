@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attr, Attrs, AttrValue
 from opwire_ops.errors import CannotInfer, Error, InvalidArgument, quote, suggestion
-from opwire_ops.inference import Ledger
+from opwire_ops.ledger import Ledger
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output, Signature
 from opwire_ops.spec import Spec, check_shape

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from opwire_ops import dtypes, symbolic
 from opwire_ops.dtypes import Scalar
 from opwire_ops.errors import CannotInfer, InvalidArgument, ShapeError, quote
-from opwire_ops.inference import Ledger
+from opwire_ops.ledger import Ledger
 from opwire_ops.spec import Spec, format_dims
 from opwire_ops.symbolic import Condition, Dim, Expr, any_of, at_least, compatible, equal
 
@@ -24,10 +24,14 @@ class ShapeContext:
         inputs = ", ".join(f"{name} {spec}" for name, spec in self._inputs.items())
         return f"{requirement}{f'; got {inputs}' if inputs else ''}. {remedy}".rstrip()
 
-    def require(self, condition: Condition, requirement: str, remedy: str = "") -> None:
-        """Demand something of the inputs' shapes."""
+    def require(
+        self, condition: Condition, requirement: str, remedy: str = "", sizes: tuple[Dim, ...] = ()
+    ) -> None:
+        """Demand something of the inputs' shapes. `sizes` are the ones at fault if it fails."""
         if condition is not True and not self._ledger.admit(condition, self._node, requirement):
-            raise ShapeError(self._complaint(requirement, remedy))
+            error = ShapeError(self._complaint(requirement, remedy))
+            error.sizes = sizes
+            raise error
 
     def require_attr(self, holds: bool, requirement: str, value: object) -> None:
         """Demand something of an attribute alone."""
@@ -42,7 +46,7 @@ class ShapeContext:
 
     def equal(self, a: Dim, b: Dim, requirement: str, remedy: str = "") -> Dim:
         """Demand that two sizes are equal, and give the more definite one."""
-        self.require(equal(a, b), requirement, remedy)
+        self.require(equal(a, b), requirement, remedy, (a, b))
         return b if isinstance(b, int) else a
 
     def same_shape(
@@ -68,6 +72,7 @@ class ShapeContext:
                     compatible(size, dim),
                     f"sizes {size} and {dim} on axis {axis} must broadcast",
                     "Make them equal, or one of them 1.",
+                    (size, dim),
                 )
                 size = symbolic.broadcast(size, dim)
             result.append(size)
@@ -79,9 +84,10 @@ class ShapeContext:
         self.require(len(dims) <= len(target), requirement, "It must not have more dims.")
         for dim, size in zip(reversed(dims), reversed(target)):
             self.require(
-                any_of(equal(dim, 1), equal(dim, size)),
+                dim == size or any_of(equal(dim, 1), equal(dim, size)),
                 requirement,
                 "Counting from the last, each dim must be 1 or equal its partner.",
+                (dim, size),
             )
 
     def axis(self, axis: int, rank: int, name: str = "axis") -> int:
@@ -102,6 +108,16 @@ class ShapeContext:
         if isinstance(upper, int):
             upper = min(upper, dtypes.INT64_MAX)
         return self._ledger.fresh(lower, upper, origin, self._node)
+
+    def count_true(self, mask: int, total: Dim, origin: str) -> Dim:
+        """How many of `total` elements are chosen by the input at position `mask`."""
+        if isinstance(total, int):
+            total = min(total, dtypes.INT64_MAX)
+        return self._ledger.count_true(mask, total, origin, self._node)
+
+    def quotient(self, a: Dim, b: Dim) -> Dim:
+        """``a // b``, with common factors cancelled."""
+        return self._ledger.quotient(a, b)
 
     def sizes(self, dims: Sequence[Dim], name: str = "shape") -> tuple[Dim, ...]:
         """Demand that an attribute's entries can be dims."""

@@ -14,6 +14,7 @@ from opwire_ops.symbolic.dims import product
 
 MAX_RANK = 64  # NumPy's limit
 MAX_VALUES = 256
+MAX_FLOAT_VALUES = 64  # The shape service reads floats too, for scales and windows.
 
 
 @dataclass(frozen=True, init=False, slots=True)
@@ -48,6 +49,13 @@ class Spec:
         """A Spec from parts that need no reading or checking."""
         spec = object.__new__(cls)
         spec._set(tuple(dims), dtype, values)
+        return spec
+
+    @classmethod
+    def unranked(cls, dtype: str) -> Self:
+        """A Spec of unknown rank, whose dtype may also be one that no op takes."""
+        spec = object.__new__(cls)
+        spec._set(None, dtype, None)
         return spec
 
     def _set(self, dims: tuple[Dim, ...] | None, dtype: str, values: Any) -> None:

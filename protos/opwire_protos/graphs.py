@@ -1,6 +1,6 @@
 """Attributes and graphs to and from messages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 from opwire_ops.attributes import Attrs, AttrValue, Item
@@ -77,13 +77,16 @@ def encode_graph(graph: Graph) -> graph_pb2.Graph:
     return graph_pb2.Graph(inputs=inputs, nodes=nodes, outputs=graph.outputs, sizes=sizes)
 
 
-def decode_graph(message: graph_pb2.Graph) -> Graph:
-    inputs = {each.name: decode_spec(each.spec) for each in message.inputs}
+def decode_graph(message: graph_pb2.Graph, check: Callable[[], None] = lambda: None) -> Graph:
+    """`check` is called now and then, and may raise to stop the work."""
+    inputs, nodes = {}, []
+    for each in message.inputs:
+        check()
+        inputs[each.name] = decode_spec(each.spec)
     if len(inputs) != len(message.inputs):
         raise InvalidArgument("the graph is malformed: two inputs share a name.", "BAD_GRAPH")
-    nodes = [
-        Node(n.op, list(n.inputs), decode_attrs(n.attributes), list(n.outputs), n.name)
-        for n in message.nodes
-    ]
+    for n in message.nodes:
+        check()
+        nodes.append(Node(n.op, n.inputs[:], decode_attrs(n.attributes), n.outputs[:], n.name))
     sizes = {each.name: Size(each.value, each.axis) for each in message.sizes}
     return Graph(inputs, nodes, list(message.outputs), sizes)

@@ -1,14 +1,13 @@
-"""Dims, Specs and inferences to and from messages."""
+"""Dims and Specs to and from messages."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from opwire_ops.errors import InvalidArgument
-from opwire_ops.inference import Constraint, Inference, Symbol
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Condition, Dim, Formula, parse_condition, parse_dim, postfix
 from opwire_protos.tensors import decode_dtype, encode_dtype
-from opwire_protos.v1 import graph_pb2, shape_service_pb2, spec_pb2
+from opwire_protos.v1 import graph_pb2, spec_pb2
 
 T = TypeVar("T")
 
@@ -82,7 +81,9 @@ def decode_dim(message: spec_pb2.Dim) -> Dim:
     return decode_size_expression(message.expression)
 
 
-def encode_spec(spec: Spec | None) -> spec_pb2.Spec:
+def encode_spec(
+    spec: Spec | None, encode_dim: Callable[[Dim], spec_pb2.Dim] = encode_dim
+) -> spec_pb2.Spec:
     if spec is None:
         return spec_pb2.Spec()
     values = None if spec.values is None else spec_pb2.DimList(items=map(encode_dim, spec.values))
@@ -110,50 +111,3 @@ def decode_optional_spec(message: spec_pb2.Spec) -> Spec | None:
 
 def encode_named_spec(name: str, spec: Spec) -> graph_pb2.NamedSpec:
     return graph_pb2.NamedSpec(name=name, spec=encode_spec(spec))
-
-
-def encode_inference(inference: Inference) -> shape_service_pb2.InferShapesResponse:
-    response = shape_service_pb2.InferShapesResponse(
-        outputs=map(encode_spec, inference.outputs),
-        values=[encode_named_spec(name, spec) for name, spec in inference.values.items()],
-        diagnostics=inference.diagnostics,
-    )
-    for each in inference.constraints:
-        condition = encode_expression(each.condition)
-        response.constraints.add(condition=condition, node=each.node, reason=each.reason)
-    for symbol in inference.symbols:
-        response.symbols.add(
-            name=symbol.name,
-            lower=encode_dim(symbol.lower),
-            upper=None if symbol.upper is None else encode_dim(symbol.upper),
-            origin=symbol.origin,
-            node=symbol.node,
-        )
-    return response
-
-
-def decode_inference(response: shape_service_pb2.InferShapesResponse) -> Inference:
-    constraints = []
-    for each in response.constraints:
-        condition = decode_condition(each.condition)
-        if condition is False:
-            raise InvalidArgument(f"{each.node}: {each.reason}, which cannot hold.", "BAD_SHAPE")
-        if isinstance(condition, Formula):
-            constraints.append(Constraint(condition, each.node, each.reason))
-    symbols = [
-        Symbol(
-            each.name,
-            decode_dim(each.lower),
-            decode_dim(each.upper) if each.HasField("upper") else None,
-            each.origin,
-            each.node,
-        )
-        for each in response.symbols
-    ]
-    return Inference(
-        outputs=[*map(decode_spec, response.outputs)],
-        values={each.name: decode_spec(each.spec) for each in response.values},
-        constraints=constraints,
-        symbols=symbols,
-        diagnostics=list(response.diagnostics),
-    )

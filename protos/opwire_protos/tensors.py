@@ -14,8 +14,11 @@ from opwire_protos.v1.tensor_pb2 import DataType, Tensor
 MAX_MESSAGE_BYTES = 64 << 20
 INLINE_BYTES = 1 << 20  # For all the tensors of one message together.
 
-_CODES = {name: DataType.Value(f"DATA_TYPE_{name.upper()}") for name in dtypes.ANY}
-_NAMES = {code: name for name, code in _CODES.items()}
+_CODES = {
+    name: DataType.Value(f"DATA_TYPE_{name.upper()}") for name in (*dtypes.ANY, *dtypes.FOREIGN)
+}
+_NAMES = {_CODES[name]: name for name in dtypes.ANY}
+_INFERRED_NAMES = {code: name for name, code in _CODES.items()}
 
 Allocator = Callable[[Spec], HostArray]
 
@@ -29,6 +32,11 @@ def decode_dtype(code: DataType.ValueType) -> str:
         known = ", ".join(map(DataType.Name, _NAMES))
         raise InvalidArgument(f"dtype number {code} is not one of {known}.", "BAD_DTYPE")
     return _NAMES[code]
+
+
+def decode_inferred_dtype(code: DataType.ValueType) -> str:
+    """The shape service also describes tensors that no op takes."""
+    return _INFERRED_NAMES.get(code, dtypes.UNKNOWN)
 
 
 def decode_dtypes(codes: Iterable[DataType.ValueType]) -> tuple[str, ...]:

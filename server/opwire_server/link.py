@@ -27,6 +27,8 @@ class Kind(enum.IntEnum):
     RENEW = enum.auto()  # A RenewSessionRequest
     INFER = enum.auto()  # An InferShapesRequest
     INFER_GRAPH = enum.auto()  # An InferGraphRequest
+    INFER_ONNX = enum.auto()  # An InferOnnxRequest
+    ASK = enum.auto()  # An AskRequest
     DECOMPOSE = enum.auto()  # A DecomposeRequest
     SEND = enum.auto()  # No message
     RESULT = enum.auto()  # The response that goes with the request

@@ -30,6 +30,8 @@ SHAPE_SERVICE = "opwire.v1.ShapeService"
 _SHAPE_REQUESTS = {
     "InferShapes": Kind.INFER,
     "InferGraph": Kind.INFER_GRAPH,
+    "InferOnnx": Kind.INFER_ONNX,
+    "Ask": Kind.ASK,
     "Decompose": Kind.DECOMPOSE,
 }
 _STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode}

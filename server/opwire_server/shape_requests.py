@@ -1,38 +1,124 @@
 """What the shapes worker does with each kind of request."""
 
+import re
+from collections.abc import Mapping, Sequence
+
 from google.protobuf.message import Message
 
+from opwire_ops.errors import ResourceExhausted
 from opwire_ops.graph import graph_of_call
 from opwire_ops.op import find_op
+from opwire_ops.symbolic import Condition, parse_condition
 from opwire_protos.errors import parse
 from opwire_protos.graphs import decode_attrs, decode_graph, encode_graph
-from opwire_protos.specs import decode_condition, decode_optional_spec, encode_inference
+from opwire_protos.inferences import decode_rule, decode_symbol, encode_answers, encode_inference
+from opwire_protos.specs import decode_condition, decode_optional_spec
+from opwire_protos.tensors import MAX_MESSAGE_BYTES
 from opwire_protos.v1 import shape_service_pb2 as shapes
+from opwire_protos.v1.spec_pb2 import Expression
 from opwire_server.link import Frame, Kind, WorkerEnd
-from opwire_shapes import decompose_graph, infer_graph
+from opwire_shapes import Budget, Options, answer, decompose_graph, infer_call, infer_graph
+from opwire_shapes.limits import MAX_LISTED, MAX_NODES, check_count
 
 
-def _infer_call(message: bytes) -> Message:
+def _conditions(
+    messages: Sequence[Expression], labels: Mapping[str, str], budget: Budget
+) -> list[Condition]:
+    """Text may call a symbol by its label, such as ``batch size``."""
+    words = sorted((label for label in labels if re.search(r"[^\W\d]", label)), key=len)
+    pattern = words and re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, reversed(words)))})(?!\w)")
+    found = []
+    for each in messages:
+        budget.check()
+        if pattern and not each.steps:
+            found.append(parse_condition(pattern.sub(lambda match: labels[match[0]], each.text)))
+        else:
+            found.append(decode_condition(each))
+    return found
+
+
+def _options(
+    request: shapes.InferGraphRequest | shapes.InferOnnxRequest,
+    labels: Mapping[str, str],
+    budget: Budget,
+) -> Options:
+    given = request.options
+    check_count(len(request.assume), "facts", MAX_LISTED)
+    bind = {labels.get(name, name): size for name, size in sorted(given.bind.sizes.items())}
+    return Options(
+        _conditions(request.assume, labels, budget),
+        [*map(decode_rule, given.rules)],
+        bind if given.HasField("bind") else None,
+        budget,
+    )
+
+
+def _infer_call(message: bytes, budget: Budget) -> Message:
     request = parse(shapes.InferShapesRequest, message)
     with find_op(request.op).blamed():
         inputs = [*map(decode_optional_spec, request.inputs)]
         attrs = decode_attrs(request.attributes)
-    return encode_inference(infer_graph(graph_of_call(request.op, inputs, attrs)))
+    graph = graph_of_call(request.op, inputs, attrs)
+    return encode_inference(infer_call(graph, Options(budget=budget)))
 
 
-def _infer_graph(message: bytes) -> Message:
+def _infer_graph(message: bytes, budget: Budget) -> Message:
     request = parse(shapes.InferGraphRequest, message)
-    inference = infer_graph(decode_graph(request.graph), [*map(decode_condition, request.assume)])
-    return shapes.InferGraphResponse(inference=encode_inference(inference))
+    check_count(len(request.graph.nodes), "nodes", MAX_NODES)
+    inference = infer_graph(
+        decode_graph(request.graph, budget.check), _options(request, {}, budget)
+    )
+    return shapes.InferGraphResponse(inference=encode_inference(inference, request.options.compact))
 
 
-def _decompose(message: bytes) -> Message:
-    graph = decode_graph(parse(shapes.DecomposeRequest, message).graph)
-    return shapes.DecomposeResponse(graph=encode_graph(decompose_graph(graph)))
+def _infer_onnx(message: bytes, budget: Budget) -> Message:
+    from opwire_shapes import onnx
+
+    request = parse(shapes.InferOnnxRequest, message)
+    model = onnx.read_model(request.model)
+    labels = onnx.labels_of(model) if request.assume or request.options.bind.sizes else {}
+    inference = onnx.infer_model(model, _options(request, labels, budget))
+    response = shapes.InferOnnxResponse(
+        inference=encode_inference(inference, request.options.compact)
+    )
+    if request.annotate:
+        response.annotations = onnx.annotations_for(model, inference).SerializeToString()
+    return response
 
 
-_ANSWERS = {Kind.INFER: _infer_call, Kind.INFER_GRAPH: _infer_graph, Kind.DECOMPOSE: _decompose}
+def _ask(message: bytes, budget: Budget) -> Message:
+    request = parse(shapes.AskRequest, message)
+    symbols = [*map(decode_symbol, request.symbols)]
+    labels = {symbol.label: symbol.name for symbol in symbols if symbol.label}
+    known, questions = (
+        _conditions(request.known, {}, budget),
+        _conditions(request.questions, labels, budget),
+    )
+    return encode_answers(answer(symbols, known, questions, budget))
+
+
+def _decompose(message: bytes, budget: Budget) -> Message:
+    request = parse(shapes.DecomposeRequest, message)
+    check_count(len(request.graph.nodes), "nodes", MAX_NODES)
+    graph = decompose_graph(decode_graph(request.graph, budget.check), budget)
+    return shapes.DecomposeResponse(graph=encode_graph(graph))
+
+
+_ANSWERS = {
+    Kind.INFER: _infer_call,
+    Kind.INFER_GRAPH: _infer_graph,
+    Kind.INFER_ONNX: _infer_onnx,
+    Kind.ASK: _ask,
+    Kind.DECOMPOSE: _decompose,
+}
 
 
 def answer_shapes(link: WorkerEnd, frame: Frame) -> None:
-    link.send(Frame(Kind.RESULT, _ANSWERS[frame.kind](frame.message).SerializeToString()))
+    reply = _ANSWERS[frame.kind](frame.message, Budget(link.raise_if_cancelled)).SerializeToString()
+    if len(reply) > MAX_MESSAGE_BYTES:
+        raise ResourceExhausted(
+            f"the response would take {len(reply):,} bytes, and the limit is "
+            f"{MAX_MESSAGE_BYTES:,}. Ask for compact values, or split the graph.",
+            "LIMIT_EXCEEDED",
+        )
+    link.send(Frame(Kind.RESULT, reply))

@@ -30,6 +30,7 @@ log = logging.getLogger("opwire.worker")
 Handler = Callable[[WorkerEnd, Frame], None]
 
 _TIDY_SECONDS = 0.2
+_SHAPES_NICENESS = 10  # Where cores are short, ops go first.
 
 
 def _open_device(name: str, threads: int) -> Device:
@@ -96,6 +97,8 @@ def main() -> None:
     logs.configure()
     control = socket.socket(fileno=options.control)
 
+    if options.name == SHAPES:
+        os.nice(_SHAPES_NICENESS)
     try:
         device = None if options.name == SHAPES else _open_device(options.name, options.threads)
     except Exception as error:

@@ -1,6 +1,12 @@
-"""Symbolic shape inference over graphs. Knows no gRPC."""
+"""Symbolic shape inference over graphs. Knows no gRPC.
+
+`opwire_shapes.onnx` is imported only for an ONNX model, since onnx is slow to load.
+"""
 
 from opwire_shapes.decompose import decompose_graph
-from opwire_shapes.infer import infer_graph
+from opwire_shapes.graphs import infer_call, infer_graph
+from opwire_shapes.infer import Options
+from opwire_shapes.limits import Budget
+from opwire_shapes.questions import answer
 
-__all__ = ["decompose_graph", "infer_graph"]
+__all__ = ["Budget", "Options", "answer", "decompose_graph", "infer_call", "infer_graph"]

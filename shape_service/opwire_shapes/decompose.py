@@ -6,9 +6,10 @@ from opwire_ops.caller_symbols import ledger_for
 from opwire_ops.graph import Graph
 from opwire_ops.op import find_op
 from opwire_ops.value import Value
+from opwire_shapes.limits import Budget
 
 
-def decompose_graph(graph: Graph) -> Graph:
+def decompose_graph(graph: Graph, budget: Budget | None = None) -> Graph:
     """`graph` with no composite op, no dead node and no repeated one. Its values keep their names.
 
     For inputs that `graph` accepts, the results are the same. It may accept more.
@@ -17,7 +18,9 @@ def decompose_graph(graph: Graph) -> Graph:
     values: dict[str, Value] = {name: builder.input(name, s) for name, s in graph.inputs.items()}
     builder.reserve(name for node in graph.nodes for name in node.outputs)
     names: dict[str, str] = {}
+    budget = budget or Budget()
     for node in graph.pruned().nodes:
+        budget.check()
         op, builder.label = find_op(node.op), node.name
         with op.blamed(node.name):
             attrs = with_sizes(op.bind_attrs(node.attrs), graph.sizes, lambda n: values[n].spec)

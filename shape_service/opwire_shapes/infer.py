@@ -1,66 +1,215 @@
-"""Runs each node's shape rule in turn, and gathers what the rules record."""
+"""One inference, from a frontend's graph and the caller's options to the result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from opwire_ops.binding import with_sizes
-from opwire_ops.caller_symbols import ledger_for
-from opwire_ops.errors import ShapeError
-from opwire_ops.graph import Graph
-from opwire_ops.inference import Constraint, Inference, Ledger
-from opwire_ops.op import find_op
-from opwire_ops.symbolic import Condition
-from opwire_ops.symbolic.conditions import parts_of
-from opwire_ops.symbolic.facts import Facts
-
-_MAX_CROSS_CHECKED = 32  # Checking constraints against each other takes quadratic time.
-_ASSUMED = "it is assumed"
-
-
-def infer_graph(graph: Graph, assume: Sequence[Condition] = ()) -> Inference:
-    """The Spec of every value in `graph`, and the constraints under which they hold."""
-    ledger = ledger_for(graph)
-    for position, condition in enumerate(assume):
-        if not ledger.admit(condition, "", _ASSUMED):
-            raise ShapeError(f"assumption {position} ({condition}) can never hold.")
-    values = dict(graph.inputs)
-    for node in graph.nodes:
-        op = find_op(node.op)
-        with op.blamed(node.name):
-            inputs = op.bind_inputs([values.get(name) for name in node.inputs])
-            attrs = with_sizes(op.bind_attrs(node.attrs), graph.sizes, values.__getitem__)
-            outputs = op.infer(inputs, attrs, ledger, node.name)
-            node.check_output_count(len(outputs))
-        values.update((name, spec) for name, spec in zip(node.outputs, outputs) if name)
-    _refuse_contradictions(ledger)
-    return Inference(
-        outputs=[values[name] for name in graph.outputs],
-        values=values,
-        constraints=[each for each in ledger.constraints if each.reason != _ASSUMED],
-        symbols=list(ledger.symbols.values()),
-        diagnostics=[],
-    )
+from opwire_ops.dtypes import INT64_MAX
+from opwire_ops.errors import InvalidArgument, ShapeError, quote, suggestion
+from opwire_ops.inference import Constraint, Inference, Rule, Symbol
+from opwire_ops.spec import Spec
+from opwire_ops.symbolic import Condition, Dim, Formula, dims, equal
+from opwire_ops.symbolic.conditions import defined, parts_of
+from opwire_shapes import constraints
+from opwire_shapes.contract import Contract
+from opwire_shapes.explain import causes
+from opwire_shapes.limits import Budget, check_count
+from opwire_shapes.memory import Use, peak_memory
+from opwire_shapes.tensors import has_sizes
+from opwire_shapes.values import Value
+from opwire_shapes.walk import Walk
 
 
-def _refuse_contradictions(ledger: Ledger) -> None:
-    """Look at each constraint again, since later ones may have ruled it out."""
-    for constraint in ledger.constraints:
-        if ledger.facts.decide(constraint.condition) is False or _no_case_fits(constraint, ledger):
-            others = " and ".join(f"({c})" for c in ledger.constraints if c is not constraint)
-            raise ShapeError(
-                f"{constraint.node or 'inputs'}: {constraint.reason} ({constraint}), "
-                f"which cannot hold together with {others}.",
-                node=constraint.node,
+@dataclass(frozen=True)
+class Options:
+    """Attributes:
+    bind: Sizes at which to evaluate the shapes and the memory.
+    """
+
+    assume: Sequence[Condition] = ()
+    rules: Sequence[Rule] = ()
+    bind: Mapping[str, int] | None = None
+    budget: Budget = field(default_factory=Budget)
+
+
+class Frontend(Protocol):
+    """A graph in some format."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    weights: Collection[str]
+    is_strict: bool
+
+    def declare(self, contract: Contract) -> None:
+        """Name the symbols of the inputs."""
+
+    def run(self, walk: Walk) -> Mapping[str, Value]:
+        """Every named value."""
+
+    def uses(self) -> Iterable[Use]:
+        """The nodes, in order."""
+
+
+def infer(frontend: Frontend, options: Options) -> Inference:
+    check_count(len(options.assume), "facts")
+    check_count(len(options.bind or ()), "bound sizes")
+    try:
+        return (
+            _infer_at(frontend, options)
+            if options.bind is not None
+            else _Run(frontend, options).result()
+        )
+    except RecursionError:
+        raise dims.TooComplex from None
+
+
+def _infer_at(frontend: Frontend, options: Options) -> Inference:
+    """Infers with symbols first, so that those which depend on data have their usual names."""
+    assert options.bind is not None
+    run, binding = _Run(frontend, options), options.bind
+    symbols = run.contract.symbols
+    for name, size in binding.items():
+        if name not in symbols:
+            raise InvalidArgument(
+                f"the graph has no size {quote(name)}.{suggestion(name, symbols)}"
             )
+        if size < 0:
+            raise InvalidArgument(f"{name} must not be negative, but is bound to {size}.")
+    if run.learn_sizes(binding):
+        return run.result()
+    # Again with plain sizes, which either needs no assumption or shows the node that fails.
+    own = {name: size for name, size in binding.items() if not symbols[name].data_dependent}
+    sizes = [equal(dims.symbol(name), size) for name, size in own.items()]
+    again = _Run(frontend, replace(options, assume=[*options.assume, *sizes]))
+    if len(own) < len(binding):
+        names = [name for name in binding if name not in own]
+        raise ShapeError(
+            f"{', '.join(f'{name} = {binding[name]}' for name in names)} breaks a bound or a "
+            f"constraint. {causes(names, run.contract.constraints)}"
+        )
+    return again.result()
 
 
-def _no_case_fits(constraint: Constraint, ledger: Ledger) -> bool:
-    """Whether each alternative in ``N == 1 or N == 4`` breaks some other constraint."""
-    cases = parts_of(constraint.condition, "or")
-    if len(cases) == 1 or len(ledger.constraints) > _MAX_CROSS_CHECKED:
-        return False
-    for case in cases:
-        supposed = Facts()
-        supposed.learn(case)
-        if all(supposed.decide(other.condition) is not False for other in ledger.constraints):
+class _Run:
+    def __init__(self, frontend: Frontend, options: Options) -> None:
+        self._frontend, self._options = frontend, options
+        try:
+            self._walk_with(may_assume=True)
+        except ShapeError as error:
+            if not self.contract.has_assumed:
+                raise
+            try:  # The fault may lie in an assumption, and not in the graph.
+                self._walk_with(may_assume=False)
+            except InvalidArgument:
+                raise error from None
+
+    def _walk_with(self, may_assume: bool) -> None:
+        self.contract = contract = Contract(self._options.budget, may_assume)
+        self._walk = Walk(contract, self._frontend.is_strict)
+        self._frontend.declare(contract)
+        self._learn_facts()
+        self._values = self._frontend.run(self._walk)
+        everything = [*contract.given, *contract.constraints]
+        constraints.refuse_if_impossible(contract.facts, everything, contract.budget)
+        self._constraints = self._shortened()
+
+    def _shortened(self) -> list[Constraint]:
+        contract = self.contract
+        if len(contract.constraints) < 2 and not contract.given:
+            return contract.constraints
+        facts = constraints.facts_for(contract.symbols.values())
+        return constraints.shortened(contract.constraints, contract.given, facts, contract.budget)
+
+    def _learn_facts(self) -> None:
+        contract, parts = self.contract, []
+        for position, fact in enumerate(self._options.assume):
+            if fact is False:
+                raise ShapeError(f"assumption {position} can never hold.")
+            parts += parts_of(fact, "and") if isinstance(fact, Formula) else ()
+        # The same facts give the same result in any order.
+        for fact in sorted(parts, key=lambda fact: (constraints.complexity(fact), str(fact))):
+            contract.budget.check()
+            for name in fact.symbols:
+                if name not in contract.symbols:
+                    self._walk.remark(
+                        f"{name} is in an assumption, but not in the graph's inputs."
+                        f"{suggestion(name, contract.symbols)}"
+                    )
+                    contract.declare(Symbol(name, 0, None, "an assumption"))
+            meanings = [c for each in fact.comparisons() for c in defined(each.difference)]
+            needed = [fact] if len(parts_of(fact, "or")) > 1 else [*meanings, fact]
+            if not all(map(contract.facts.learn, needed)):
+                others = causes(fact.symbols, [*contract.constraints, *contract.given])
+                raise ShapeError(f"the assumption {fact} can never hold. {others}".rstrip())
+            contract.given.append(Constraint(fact, "", "you assumed it"))
+
+    def learn_sizes(self, binding: Mapping[str, int]) -> bool:
+        contract = self.contract
+        sizes = [equal(dims.symbol(name), size) for name, size in binding.items()]
+        if not all(map(contract.facts.learn, sizes)):
             return False
-    return True
+        contract.given += [
+            Constraint(c, "", "you bound it") for c in sizes if isinstance(c, Formula)
+        ]
+        try:
+            self._constraints = self._shortened()
+        except (ShapeError, ZeroDivisionError):
+            return False
+        return True
+
+    def result(self) -> Inference:
+        frontend, contract = self._frontend, self.contract
+        public: dict[int, Spec] = {}
+        values = {}
+        for name, value in self._values.items():
+            if (spec := public.get(id(value.spec))) is None:
+                contract.budget.check()
+                spec = public[id(value.spec)] = _public(self._walk.simplified(value.spec))
+            values[name] = spec
+        memory = None
+        if self._options.bind is not None:
+            outputs = set(frontend.outputs)
+            memory = peak_memory(values, frontend.uses(), outputs, frontend.weights, contract.facts)
+        return Inference(
+            outputs=[values[name] for name in frontend.outputs],
+            values=values,
+            constraints=self._constraints,
+            symbols=self._symbols(public.values()),
+            diagnostics=self._walk.diagnostics(),
+            input_names=list(frontend.inputs),
+            output_names=list(frontend.outputs),
+            facts=[each.condition for each in contract.given],
+            memory=memory,
+        )
+
+    def _symbols(self, specs: Iterable[Spec]) -> list[Symbol]:
+        """The caller's names, and those others that the result mentions."""
+        contract = self.contract
+        used = {s for spec in specs for s in dims.symbols_of(*spec.dims or (), *spec.values or ())}
+        used.update(s for c in (*contract.given, *self._constraints) for s in c.condition.symbols)
+        resolve: Callable[[Dim], Dim] = contract.facts.resolve
+        found = []
+        for symbol in reversed(contract.symbols.values()):
+            if not symbol.data_dependent:
+                low, high = contract.facts.interval(dims.symbol(symbol.name))
+                most = int(high) if high <= INT64_MAX else None
+                found.append(replace(symbol, lower=int(min(max(low, 0), INT64_MAX)), upper=most))
+            elif symbol.name in used:
+                lower, upper = _bound(symbol, symbol.lower, resolve), symbol.upper
+                upper = None if upper is None else _bound(symbol, upper, resolve)
+                upper = min(upper, INT64_MAX) if isinstance(upper, int) else upper
+                used.update(dims.symbols_of(lower, upper))
+                found.append(replace(symbol, lower=lower, upper=upper))
+        return found[::-1]
+
+
+def _bound(symbol: Symbol, bound: Dim, resolve: Callable[[Dim], Dim]) -> Dim:
+    """A bound in its shortest form, unless that would bring in names that it did not have."""
+    short = resolve(bound)
+    return short if set(dims.symbols_of(short)) <= set(dims.symbols_of(bound)) else bound
+
+
+def _public(spec: Spec) -> Spec:
+    if spec.dims is None:
+        return Spec.unranked(spec.dtype)
+    return Spec.of(spec.dims, spec.dtype, spec.values if has_sizes(spec) else None)

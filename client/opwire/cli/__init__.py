@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from opwire._private_server import SERVER_COMMAND
 from opwire.cli import ops, run, shape, status
 from opwire.cli.arguments import read_item
+from opwire.cli.tables import printable
 from opwire_ops.errors import Error
 from opwire_ops.version import VERSION
 
@@ -17,6 +18,7 @@ examples:
   opwire serve
   opwire run swiglu x.npy --out y.npy
   opwire shape pad 'float32[N,3]' --attr paddings=1,2,0,0
+  opwire shape model.onnx
   opwire ops warpctc
 
 `opwire COMMAND --help` says more."""
@@ -78,7 +80,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _drop_output()
         return 141
     except (Error, MemoryError, OSError) as error:
-        print(f"opwire {words[0]}: {str(error) or 'out of memory'}", file=sys.stderr)
+        lines = map(printable, (str(error) or "out of memory").split("\n"))
+        print(f"opwire {words[0]}:", "\n".join(lines), file=sys.stderr)
         _drop_output()
         return 1
     except KeyboardInterrupt:

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import secrets
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from opwire._files import replacing
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument
@@ -92,11 +92,8 @@ def check_writable(path: Path, output_dtypes: Collection[str] = ()) -> None:
 def write(path: Path, arrays: Mapping[str, HostArray]) -> None:
     """Replace `path` whole, or leave it as it was. An .npy file takes one array."""
     check_writable(path, [dtypes.name_of(array.dtype) for array in arrays.values()])
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".opwire-{secrets.token_hex(6)}.partial")
     try:
-        with partial.open("xb") as file:
-            mode = (target if target.exists() else partial).stat().st_mode
+        with replacing(path) as partial, partial.open("wb") as file:
             if kind_of(path) == ".npy":
                 [array] = arrays.values()
                 np.save(file, array, allow_pickle=False)
@@ -104,9 +101,5 @@ def write(path: Path, arrays: Mapping[str, HostArray]) -> None:
                 np.savez(file, **arrays)  # type: ignore[arg-type]
             else:
                 safetensors.numpy.save_file(dict(arrays), partial)
-        partial.chmod(mode)
-        partial.replace(target)
-    except (OSError, safetensors.SafetensorError) as error:
+    except safetensors.SafetensorError as error:
         raise InvalidArgument(f"cannot write {path}: {error}.", "BAD_FILE") from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -2,22 +2,24 @@
 
 import argparse
 import json
+import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 from opwire._client import Client
+from opwire._onnx_file import opened
 from opwire._private_server import PrivateServer
-from opwire.cli import arguments
-from opwire_ops.errors import InvalidArgument, quote
-from opwire_ops.inference import Inference, Symbol
+from opwire.cli import arguments, inferences
+from opwire_ops.errors import InvalidArgument, quote, suggestion
+from opwire_ops.inference import Rule
+from opwire_ops.op import OPS
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import Dim
 
 DESCRIPTION = """\
-Infer an op's symbolic output shapes.
+Infer the symbolic shapes of an op's outputs, or of an ONNX model.
 
-Inputs come in the op's order (see `opwire ops OP`). Each is one of:
+An op's inputs come in its order (see `opwire ops OP`). Each is one of:
   'float32[N, 2 * H, 3]'    a dtype, and dims that are ints, names or expressions
   'int64[2]=[A, B + 1]'     a small integer tensor with known contents
   -                         an optional input that is left out
@@ -27,19 +29,45 @@ The shapes hold wherever the listed constraints do. Names range over 0, 1, 2, ..
 EPILOG = """\
 examples:
   opwire shape pad 'float32[N,3]' --attr paddings=1,2,0,0
-  opwire shape swiglu 'bfloat16[B,T,H]'
   opwire shape one_hot 'int64[N]' 'int64[]=K+1'
-  opwire shape unique 'int64[N]' --json"""
+  opwire shape unique 'int64[N]' --json
+  opwire shape model.onnx --assume 'total == past + seq' --out annotated.onnx
+  opwire shape model.onnx --bind batch=8 --bind seq=128 --ask 'total <= 512'"""
 
 _SPEC = re.compile(r"\s*(\w+)\s*\[([^\[\]]*)\]\s*(?:=\s*\[?([^\[\]]*)\]?\s*)?")
+_MODEL_FLAGS = ("assume", "bind", "rules", "out", "all")
+_RULE_KEYS = ("op", "inputs", "outputs", "requires")
+_MAX_RULES_BYTES = 16 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("op", metavar="OP", help="the op's name")
+    parser.add_argument("op", metavar="OP|MODEL", help="an op's name, or an ONNX file")
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help="the op's inputs")
     arguments.add_attrs(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--ask",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="say whether this always holds",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with every value")
     arguments.add_server(parser, "a private server")
+    model = parser.add_argument_group("for a model")
+    model.add_argument(
+        "--assume", action="append", metavar="CONDITION", help="a fact about its dims"
+    )
+    model.add_argument(
+        "--bind",
+        action="append",
+        metavar="NAME=SIZE",
+        help="evaluate the shapes and the peak memory",
+    )
+    model.add_argument(
+        "--rules", type=Path, metavar="FILE", help="custom ops' shape rules, as JSON"
+    )
+    model.add_argument("--out", metavar="FILE", help="write the model with its shapes added")
+    model.add_argument("--all", action="store_true", help="list every value")
 
 
 def _read_spec(word: str) -> Spec | None:
@@ -54,45 +82,86 @@ def _read_spec(word: str) -> Spec | None:
     return Spec(arguments.split_list(dims), dtype, known)
 
 
-def _bounds(symbol: Symbol) -> str:
-    if symbol.upper is None:
-        return f"{symbol} >= {symbol.lower}"
-    return f"{symbol.lower} <= {symbol} <= {symbol.upper}"
+def _read_binding(words: Sequence[str]) -> dict[str, int]:
+    binding: dict[str, int] = {}
+    for word in words:
+        name, _, size = (part.strip() for part in word.rpartition("="))
+        if not name or not re.fullmatch(r"[0-9]{1,18}", size):
+            raise InvalidArgument(f"--bind takes a name and a size, as in N=8, not {quote(word)}.")
+        if binding.setdefault(name, int(size)) != int(size):
+            raise InvalidArgument(f"--bind gives {name} two sizes.")
+    return binding
 
 
-def _as_text(inference: Inference, names: Sequence[str]) -> str:
-    lines = [f"{name}: {spec}" for name, spec in zip(names, inference.outputs)] or ["no outputs"]
-    lines += [f"requires {each}  # {each.reason}" for each in inference.constraints]
-    lines += [f"where {_bounds(s)}  # {s.origin}" for s in inference.symbols if s.data_dependent]
-    return "\n".join([*lines, *inference.diagnostics])
+def _read_rules(path: Path) -> list[Rule]:
+    def refuse(problem: str) -> InvalidArgument:
+        return InvalidArgument(f"cannot read {path}: {problem}.", "BAD_FILE")
+
+    def without_repeats(pairs: Sequence[tuple[str, object]]) -> dict[str, object]:
+        if len(found := dict(pairs)) < len(pairs):
+            raise ValueError("a key is repeated")
+        return found
+
+    try:
+        with path.open("rb") as file:
+            listed = json.loads(file.read(_MAX_RULES_BYTES), object_pairs_hook=without_repeats)
+    except OSError as error:
+        raise refuse(str(error.strerror).lower()) from None
+    except (ValueError, RecursionError) as error:
+        raise refuse(f"it is not JSON ({error})") from None
+    if not (isinstance(listed, list) and all(isinstance(each, dict) for each in listed)):
+        raise refuse(
+            'it must be a list such as [{"op": "A", "inputs": ["T[N]"], "outputs": ["T[N]"]}]'
+        )
+    for n, each in enumerate(listed, 1):
+        for key in (*each, *_RULE_KEYS[:3]):
+            if key not in _RULE_KEYS:
+                raise refuse(
+                    f"rule {n} has the key {quote(key)}.{suggestion(key, _RULE_KEYS)}".rstrip(".?")
+                )
+            if key not in each:
+                raise refuse(f"rule {n} has no {key}")
+    return [Rule(**each) for each in listed]
 
 
-def _as_json(inference: Inference, names: Sequence[str]) -> str:
-    def plain(dim: Dim | None) -> Any:
-        return dim if isinstance(dim, int | None) else str(dim)
-
-    outputs = [
-        {"name": name, "dtype": spec.dtype, "dims": spec.dims and [*map(plain, spec.dims)]}
-        for name, spec in zip(names, inference.outputs)
-    ]
-    constraints = [
-        {"condition": str(each), "node": each.node, "reason": each.reason}
-        for each in inference.constraints
-    ]
-    symbols = [
-        {"name": s.name, "lower": plain(s.lower), "upper": plain(s.upper)}
-        | {"origin": s.origin, "node": s.node}
-        for s in inference.symbols
-    ]
-    found = {"outputs": outputs, "constraints": constraints, "symbols": symbols}
-    return json.dumps({**found, "diagnostics": inference.diagnostics}, indent=2)
+def _is_model(word: str) -> bool:
+    return word not in OPS and ("." in word or os.sep in word or os.path.isfile(word))
 
 
-def main(options: argparse.Namespace) -> None:
+def _connect(options: argparse.Namespace) -> Client:
+    return Client(options.server or PrivateServer(["--services=shape"]), None, None)
+
+
+def _of_model(options: argparse.Namespace) -> str:
+    if options.inputs or options.attr:
+        raise InvalidArgument("a model takes no inputs and no --attr. Use --assume or --bind.")
+    rules = _read_rules(options.rules) if options.rules else ()
+    bind = options.bind and _read_binding(options.bind)
+    with opened(options.op, options.out), _connect(options) as client:  # Paths are checked first.
+        found = client.infer_onnx(
+            options.op, options.assume or (), rules=rules, bind=bind, out=options.out
+        )
+        answers = {question: client.ask(found, question) for question in options.ask}
+    if options.json:
+        return inferences.as_json(found, found.output_names, answers)
+    return inferences.model_as_text(found, options.all, answers)
+
+
+def _of_op(options: argparse.Namespace) -> str:
+    for flag in _MODEL_FLAGS:
+        if getattr(options, flag):
+            raise InvalidArgument(
+                f"--{flag} is for an ONNX model, and {quote(options.op)} is no file."
+            )
     signature = arguments.find_signature(options.op, options.server)
     attrs = arguments.read_attrs(signature, options.attr)
     inputs = [*map(_read_spec, options.inputs)]
-    with Client(options.server or PrivateServer(["--services=shape"]), None, None) as client:
-        inference = client.infer(options.op, inputs, attrs)
-    names = signature.output_names(len(inference.outputs))
-    print((_as_json if options.json else _as_text)(inference, names))
+    with _connect(options) as client:
+        found = client.infer(options.op, inputs, attrs)
+        answers = {question: client.ask(found, question) for question in options.ask}
+    names = signature.output_names(len(found.outputs))
+    return (inferences.as_json if options.json else inferences.call_as_text)(found, names, answers)
+
+
+def main(options: argparse.Namespace) -> None:
+    print(_of_model(options) if _is_model(options.op) else _of_op(options))

@@ -8,3 +8,8 @@ def format_table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
     widths = [max(map(len, column)) for column in zip(*cells)]
     lines = ("  ".join(map(str.ljust, row, widths)) for row in cells)
     return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def printable(text: str) -> str:
+    """A model's names can hold anything, including a terminal's control codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -45,11 +45,15 @@ arange = Op(
 )
 
 
+def range_length(start: Dim, stop: Dim, step: int) -> Dim:
+    span = stop - start if step > 0 else start - stop
+    return maximum(0, (span + abs(step) - 1) // abs(step))
+
+
 @arange.shape
 def arange_shape(ctx: ShapeContext, *, start: Dim, stop: Dim, step: int, dtype: str) -> Spec:
     ctx.require_attr(step != 0, "step must be non-zero", step)
-    span = stop - start if step > 0 else start - stop
-    length = maximum(0, (span + abs(step) - 1) // abs(step))
+    length = range_length(start, stop, step)
     if isinstance(length, int) and length:
         ctx.require_fit([start, start + (length - 1) * step], dtype, "the range")
     return Spec.of([length], dtype)

@@ -94,7 +94,7 @@ masked_select = Op(
 @masked_select.shape
 def masked_select_shape(ctx: ShapeContext, x: Spec, mask: Spec) -> Spec:
     count = product(ctx.broadcast(x, mask))
-    return Spec.of([ctx.fresh("the number of selected elements", upper=count)], x.dtype)
+    return Spec.of([ctx.count_true(1, count, "the number of selected elements")], x.dtype)
 
 
 @masked_select.gradient

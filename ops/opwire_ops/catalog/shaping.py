@@ -11,7 +11,7 @@ from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
 from opwire_ops.spec import MAX_RANK, Spec, format_dims
 from opwire_ops.symbolic import Dim, at_least, equal
-from opwire_ops.symbolic.dims import exact_quotient, product
+from opwire_ops.symbolic.dims import product
 from opwire_ops.value import Value
 
 _X = Input("x", ANY, "The tensor to rearrange.")
@@ -47,13 +47,23 @@ def _listed_sizes(ctx: ShapeContext, tensor: Spec) -> Sequence[Dim]:
     return [ctx.fresh(f"size {axis} of the result") for axis in range(rank)]
 
 
-def _what_is_left(dims: Sequence[Dim], taken: Sequence[Dim]) -> Dim:
-    """``product(dims) // product(taken)``, with what they share cancelled."""
-    left, divisors = list(dims), []
-    for dim in taken:
+def filled_shape(ctx: ShapeContext, x: Spec, dims: Sequence[Dim]) -> Sequence[Dim]:
+    """`dims`, checked against the number of elements in `x`, with a size for any -1."""
+    ctx.require_attr(len(dims) <= MAX_RANK, f"shape must have at most {MAX_RANK} sizes", dims)
+    requirement = f"x must have as many elements as the shape {format_dims(dims)}"
+    given = ctx.sizes([dim for dim in dims if dim != -1])
+    ctx.require_attr(len(dims) - len(given) <= 1, "shape must have at most one -1", dims)
+    if len(given) == len(dims):
+        ctx.equal(x.count, product(dims), requirement)
+        return dims
+    left, divisors = list(x.shape), []
+    for dim in given:
+        ctx.require(at_least(dim, 1), "the sizes beside -1 must not be 0")
         left.remove(dim) if dim in left else divisors.append(dim)
-    quotient = exact_quotient(product(left), product(divisors))
-    return product(left) // product(divisors) if quotient is None else quotient
+    count, divisor = product(left), product(divisors)
+    rest = ctx.quotient(count, divisor)
+    ctx.require(equal(rest * divisor, count), requirement, sizes=(count, divisor))
+    return [rest if dim == -1 else dim for dim in dims]
 
 
 @reshape.shape
@@ -63,17 +73,7 @@ def reshape_shape(
     dims = _listed_sizes(ctx, shape_tensor) if shape_tensor else shape
     ctx.require_attr(dims is not None, "give shape or shape_tensor", dims)
     assert dims is not None
-    ctx.require_attr(len(dims) <= MAX_RANK, f"shape must have at most {MAX_RANK} sizes", dims)
-    requirement = f"x must have as many elements as the shape {format_dims(dims)}"
-    given = ctx.sizes([dim for dim in dims if dim != -1])
-    ctx.require_attr(len(dims) - len(given) <= 1, "shape must have at most one -1", dims)
-    if len(given) < len(dims):
-        for dim in given:
-            ctx.require(at_least(dim, 1), "the sizes beside -1 must not be 0")
-        left = _what_is_left(x.shape, given)
-        dims = [left if dim == -1 else dim for dim in dims]
-    ctx.equal(x.count, product(dims), requirement)
-    return Spec.of(dims, x.dtype)
+    return Spec.of(filled_shape(ctx, x, dims), x.dtype)
 
 
 reshape.gradient(lambda g, out, x, _, shape: [g.reshape(x.shape)])

@@ -30,6 +30,13 @@ class Formula:
     def substitute(self, binding: Mapping[str, Dim]) -> Condition:
         raise NotImplementedError
 
+    def comparisons(self) -> Iterator[Comparison]:
+        raise NotImplementedError
+
+    @property
+    def symbols(self) -> list[str]:
+        return dims.symbols_of(*(each.difference for each in self.comparisons()))
+
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Formula):
@@ -42,6 +49,9 @@ class Comparison(Formula):
         compare = {"==": equal, "!=": unequal, ">=": at_least}[self.operator]
         return compare(dims.substitute(self.difference, binding), 0)
 
+    def comparisons(self) -> Iterator[Comparison]:
+        yield self
+
 
 @dataclass(frozen=True, repr=False)
 class Junction(Formula):
@@ -52,7 +62,11 @@ class Junction(Formula):
     depth: int
 
     def substitute(self, binding: Mapping[str, Dim]) -> Condition:
-        return _join(self.operator, (part.substitute(binding) for part in self.parts))
+        return join(self.operator, (part.substitute(binding) for part in self.parts))
+
+    def comparisons(self) -> Iterator[Comparison]:
+        for part in self.parts:
+            yield from part.comparisons()
 
 
 def _compare(operator: str, difference: Expr, factor: int) -> Comparison:
@@ -62,9 +76,14 @@ def _compare(operator: str, difference: Expr, factor: int) -> Comparison:
 
 
 def equal(a: Dim, b: Dim) -> Condition:
+    if a == b:
+        return True
     difference = a - b
-    if isinstance(difference, int):
-        return difference == 0
+    return difference == 0 if isinstance(difference, int) else _is_zero(difference)
+
+
+@dims.remembered
+def _is_zero(difference: Expr) -> Condition:
     factor = math.gcd(*difference.terms.values())
     low, high = dims.lowest(difference), -dims.lowest(-difference)
     if difference.constant % factor or low > 0 or high < 0:
@@ -82,8 +101,11 @@ def unequal(a: Dim, b: Dim) -> Condition:
 
 def at_least(a: Dim, b: Dim) -> Condition:
     difference = a - b
-    if isinstance(difference, int):
-        return difference >= 0
+    return difference >= 0 if isinstance(difference, int) else _is_not_negative(difference)
+
+
+@dims.remembered
+def _is_not_negative(difference: Expr) -> Condition:
     if dims.lowest(difference) >= 0:
         return True
     if dims.lowest(-difference) > 0:
@@ -98,7 +120,7 @@ def parts_of(condition: Formula, operator: str) -> tuple[Formula, ...]:
     return (condition,)
 
 
-def _join(operator: str, conditions: Iterable[Condition]) -> Condition:
+def join(operator: str, conditions: Iterable[Condition]) -> Condition:
     decisive = operator == "or"
     parts: dict[Formula, None] = {}
     for condition in conditions:
@@ -115,11 +137,49 @@ def _join(operator: str, conditions: Iterable[Condition]) -> Condition:
 
 
 def any_of(*conditions: Condition) -> Condition:
-    return _join("or", conditions)
+    return join("or", conditions)
 
 
 def all_of(*conditions: Condition) -> Condition:
-    return _join("and", conditions)
+    return join("and", conditions)
+
+
+def negated(condition: Condition) -> Condition:
+    if isinstance(condition, Junction):
+        return join("and" if condition.operator == "or" else "or", map(negated, condition.parts))
+    if not isinstance(condition, Comparison):
+        return not condition
+    if condition.operator == ">=":
+        return at_least(-1, condition.difference)
+    return Comparison("!=" if condition.operator == "==" else "==", condition.difference)
+
+
+def holds(condition: Condition, binding: Mapping[str, int]) -> bool:
+    """The truth of `condition` for a full binding. It may raise ZeroDivisionError."""
+    if isinstance(condition, Junction):
+        return (any if condition.operator == "or" else all)(
+            holds(part, binding) for part in condition.parts
+        )
+    if not isinstance(condition, Comparison):
+        return bool(condition)
+    value = dims.value_of(condition.difference, binding)
+    return (
+        value >= 0 if condition.operator == ">=" else (value == 0) == (condition.operator == "==")
+    )
+
+
+def indicator(condition: Condition) -> Dim:
+    """1 where `condition` holds, and 0 elsewhere."""
+    if isinstance(condition, Junction):
+        pick = dims.maximum if condition.operator == "or" else dims.minimum
+        return pick(*map(indicator, condition.parts))
+    if not isinstance(condition, Comparison):
+        return int(bool(condition))
+    difference = condition.difference
+    if condition.operator == ">=":
+        return dims.minimum(dims.maximum(0, difference + 1), 1)
+    same = dims.maximum(0, dims.minimum(1 - difference, 1 + difference))
+    return same if condition.operator == "==" else 1 - same
 
 
 def compatible(a: Dim, b: Dim) -> Condition:

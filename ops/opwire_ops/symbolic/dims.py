@@ -6,6 +6,7 @@ express. A size with no symbol in it is always a plain ``int``.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,6 +26,9 @@ MAX_DEPTH = 24
 _CASE_SPLITS = 3
 _MAX_CASES = 4
 _MAX_PRUNED = 12
+
+# A model asks the same few questions in every layer.
+remembered = functools.lru_cache(maxsize=4096)
 
 
 class TooComplex(InvalidArgument):
@@ -69,11 +73,12 @@ class Expr:
     ``==`` compares normal forms: False means "not written the same", not "never equal".
     """
 
-    __slots__ = ("constant", "depth", "key", "terms")
+    __slots__ = ("_symbols", "constant", "depth", "key", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int], constant: int) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
         self.constant = constant
+        self._symbols: tuple[str, ...] = ()
         self.depth: int = max(atom.depth for monomial in terms for atom in monomial)
         parts = (f"{c}*{'*'.join(atom.key for atom in m)}" for m, c in self.terms.items())
         self.key: str = f"{'+'.join(parts)}+{constant}"
@@ -84,7 +89,9 @@ class Expr:
     @property
     def symbols(self) -> tuple[str, ...]:
         """The names that this size depends on."""
-        return tuple(dict.fromkeys(atom.name for atom in atoms(self) if atom.name))
+        if not self._symbols:
+            self._symbols = tuple(dict.fromkeys(atom.name for atom in atoms(self) if atom.name))
+        return self._symbols
 
     def evaluate(self, binding: Mapping[str, int]) -> int:
         """The size when every symbol has the value that `binding` gives it."""
@@ -113,17 +120,10 @@ class Expr:
         return hash(self.key)
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
-            return NotImplemented
-        return _polynomial([*_terms(self), *_terms(other)])
+        return _add(self, other) if isinstance(other, _DIM) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
-            return NotImplemented
-        left, right = _terms(self), _terms(other)
-        if len(left) * len(right) > MAX_LENGTH:
-            raise TooComplex
-        return _polynomial((tuple(sorted(m + n)), c * d) for m, c in left for n, d in right)
+        return _multiply(self, other) if isinstance(other, _DIM) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -138,16 +138,19 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return floor_divide(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return floor_divide(self, other) if isinstance(other, _DIM) else NotImplemented
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return floor_divide(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return remainder(self, other) if isinstance(other, int | Expr) else NotImplemented
+        return remainder(self, other) if isinstance(other, _DIM) else NotImplemented
 
     def __rmod__(self, other: Dim) -> Dim:
         return remainder(other, self)
+
+
+_DIM = (int, Expr)
 
 
 def _terms(dim: Dim) -> list[tuple[Monomial, int]]:
@@ -157,20 +160,69 @@ def _terms(dim: Dim) -> list[tuple[Monomial, int]]:
 
 
 def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
-    total: dict[Monomial, int] = {}
+    sums: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
-        total[monomial] = total.get(monomial, 0) + coefficient
-    constant = total.pop((), 0)
-    total = {monomial: c for monomial, c in total.items() if c}
-    return Expr(total, constant) if total else constant
+        sums[monomial] = sums.get(monomial, 0) + coefficient
+    constant = sums.pop((), 0)
+    sums = {monomial: c for monomial, c in sums.items() if c}
+    return Expr(sums, constant) if sums else constant
+
+
+@remembered
+def _add(a: Expr, b: Dim) -> Dim:
+    return _polynomial([*_terms(a), *_terms(b)])
+
+
+@remembered
+def _multiply(a: Expr, b: Dim) -> Dim:
+    if isinstance(b, int):
+        return a if b == 1 else _polynomial((m, c * b) for m, c in _terms(a))
+    left, right = _terms(a), _terms(b)
+    if len(left) * len(right) > MAX_LENGTH:
+        raise TooComplex
+    return _polynomial((tuple(sorted(m + n)), c * d) for m, c in left for n, d in right if c and d)
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    return _polynomial(term for dim in dims for term in _terms(dim))
+
+
+@remembered
+def of_atoms(*monomial: Atom) -> Expr:
+    """The product of atoms that are in order."""
+    return Expr({monomial: 1}, 0)
 
 
 def _operation(operator: str, *operands: Dim) -> Expr:
     return Expr({(Atom(operator, operands),): 1}, 0)
 
 
+def symbols_of(*dims: object) -> list[str]:
+    """The names in those of `dims` that are expressions."""
+    return list(dict.fromkeys(s for dim in dims if isinstance(dim, Expr) for s in dim.symbols))
+
+
+@remembered
+def split(dim: Expr, atom: Atom) -> tuple[Dim, Dim]:
+    """`factor` and `rest` such that `dim` is ``factor * atom + rest``."""
+    factor, rest = [], []
+    for monomial, c in _terms(dim):
+        if atom in monomial:
+            at = monomial.index(atom)
+            factor.append((monomial[:at] + monomial[at + 1 :], c))
+        else:
+            rest.append((monomial, c))
+    return _polynomial(factor), _polynomial(rest)
+
+
+def common_atoms(dim: Expr) -> list[Atom]:
+    """The atoms that divide every term."""
+    first, *others = (monomial for monomial, c in _terms(dim) if c)
+    return [atom for atom in dict.fromkeys(first) if all(atom in other for other in others)]
+
+
 def symbol(name: str) -> Expr:
-    return Expr({(Atom("symbol", name=name),): 1}, 0)
+    return of_atoms(Atom("symbol", name=name))
 
 
 def map_coefficients(dim: Dim, change: Callable[[int], int]) -> Dim:
@@ -204,17 +256,22 @@ def atoms(dim: Dim) -> Iterator[Atom]:
             yield atom
 
 
-def bounds(dim: Dim) -> intervals.Interval:
+def bounds(
+    dim: Dim, of_atom: Callable[[Atom], intervals.Interval] = lambda atom: atom.interval
+) -> intervals.Interval:
     """Quick bounds, which take no account of a symbol that appears twice."""
-    total: intervals.Interval = (0, 0)
-    for monomial, coefficient in _terms(dim):
+    if isinstance(dim, int):
+        return dim, dim
+    found: intervals.Interval = (dim.constant, dim.constant)
+    for monomial, coefficient in dim.terms.items():
         term: intervals.Interval = (coefficient, coefficient)
         for atom in monomial:
-            term = intervals.multiply(term, atom.interval)
-        total = intervals.add(total, term)
-    return total
+            term = intervals.multiply(term, of_atom(atom))
+        found = intervals.add(found, term)
+    return found
 
 
+@remembered
 def lowest(dim: Dim, splits: int = _CASE_SPLITS) -> float:
     """A lower bound that looks inside atoms, and so sees that ``N - N // 2 >= 0``."""
     quick = bounds(dim)[0]
@@ -241,6 +298,7 @@ def _check_divisor(dividend: Dim, divisor: Dim) -> None:
         raise InvalidArgument(f"a size expression divides {dividend} by zero.", "BAD_EXPRESSION")
 
 
+@remembered
 def floor_divide(a: Dim, b: Dim) -> Dim:
     """``a // b``, rounding toward minus infinity."""
     _check_divisor(a, b)
@@ -257,9 +315,14 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
         return whole + int(low)
     if (common := math.gcd(b, *rest.terms.values())) > 1:
         return whole + floor_divide(map_coefficients(rest, lambda c: c // common), b // common)
+    if max(rest.terms.values()) < 0:  # One form for a quotient that is rounded up.
+        return whole - floor_divide(b - 1 - rest, b)
     inner = leading_atom(rest)
     if inner and inner.operator == "//" and isinstance(k := inner.operands[1], int):
         return whole + floor_divide(inner.operands[0] + rest.constant * k, k * b)
+    if inner and inner.operator in ("min", "max"):  # Keeps a chain of strided slices flat.
+        parts = (floor_divide(operand + rest.constant, b) for operand in inner.operands)
+        return whole + _extreme(inner.operator, *parts)
     if b > INT64_MAX:
         raise TooComplex
     return whole + _operation("//", rest, b)
@@ -289,13 +352,30 @@ def remainder(a: Dim, b: Dim) -> Dim:
     if b < 0:
         return -remainder(-a, -b)
     rest = map_coefficients(a, lambda c: c % b)
+    for (atom, *others), c in rest.terms.items() if isinstance(rest, Expr) else ():
+        if atom.operator == "%" and not others and isinstance(k := atom.operands[1], int):
+            if c * k % b == 0 and len(_terms(rest)) == 2:
+                return remainder(rest + c * (atom.operands[0] - of_atoms(atom)), b)
     low, high = bounds(rest)
     return rest if low >= 0 and high < b else _operation("%", rest, b)
 
 
-def _extreme(operator: str, dims: Iterable[Dim]) -> Dim:
+def _flattened(dim: Dim, operator: str) -> Iterable[Dim]:
+    """Sizes whose min or max is `dim`: ``max(a, b) - 1`` is the max of ``a - 1`` and ``b - 1``."""
+    if isinstance(dim, Expr):
+        nested = [(m, c) for m, c in dim.terms.items() if any(atom.operands for atom in m)]
+        if len(nested) == 1:
+            [((atom, *others), c)] = nested
+            opposite = "min" if operator == "max" else "max"
+            if not others and atom.operator == (operator if c > 0 else opposite):
+                return (c * operand + split(dim, atom)[1] for operand in atom.operands)
+    return (dim,)
+
+
+@remembered
+def _extreme(operator: str, *dims: Dim) -> Dim:
     sign, pick = (1, max) if operator == "max" else (-1, min)
-    flat = dict.fromkeys(operand for dim in dims for operand in operands_of(dim, operator))
+    flat = dict.fromkeys(operand for dim in dims for operand in _flattened(dim, operator))
     kept: list[Dim] = [dim for dim in flat if isinstance(dim, Expr)]
     if numbers := [dim for dim in flat if isinstance(dim, int)]:
         kept.insert(0 if operator == "max" else len(kept), pick(numbers))
@@ -307,11 +387,11 @@ def _extreme(operator: str, dims: Iterable[Dim]) -> Dim:
 
 
 def minimum(*dims: Dim) -> Dim:
-    return _extreme("min", dims)
+    return _extreme("min", *dims)
 
 
 def maximum(*dims: Dim) -> Dim:
-    return _extreme("max", dims)
+    return _extreme("max", *dims)
 
 
 def broadcast(*dims: Dim) -> Dim:
@@ -346,12 +426,40 @@ def substitute(dim: Dim, binding: Mapping[str, Dim]) -> Dim:
             return binding[atom.name] if atom.name in binding else symbol(atom.name)
         return OPERATIONS[atom.operator](*(substitute(d, binding) for d in atom.operands))
 
-    products = (product([c, *map(replaced, monomial)]) for monomial, c in _terms(dim))
-    return _polynomial(term for value in products for term in _terms(value))
+    return rebuilt(dim, replaced)
+
+
+def rebuilt(dim: Expr, replaced: Callable[[Atom], Dim]) -> Dim:
+    """`dim` with something else for each of its outermost atoms."""
+    return total(product([c, *map(replaced, monomial)]) for monomial, c in _terms(dim))
+
+
+_ON_INTS: dict[str, Callable[..., int]] = {
+    "//": int.__floordiv__,
+    "%": int.__mod__,
+    "min": min,
+    "max": max,
+    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
+}
+
+
+def value_of(dim: Dim, binding: Mapping[str, int]) -> int:
+    """Like `Expr.evaluate` but quick, for a full binding. It may raise ZeroDivisionError."""
+    if isinstance(dim, int):
+        return dim
+    value = dim.constant
+    for monomial, term in dim.terms.items():
+        for atom in monomial:
+            if atom.name:
+                term *= binding[atom.name]
+            else:
+                term *= _ON_INTS[atom.operator](*[value_of(d, binding) for d in atom.operands])
+        value += term
+    return value
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
+    result: Dim = 1
     for dim in dims:
-        total = total * dim
-    return total
+        result = result * dim
+    return result

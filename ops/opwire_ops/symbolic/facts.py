@@ -1,71 +1,323 @@
-"""What is known about symbols so far, for deciding further conditions."""
+"""What is known about symbols so far, for shortening sizes and deciding further conditions."""
 
-from contextlib import suppress
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.symbolic import dims
-from opwire_ops.symbolic.conditions import Comparison, Condition, Formula
-from opwire_ops.symbolic.dims import Dim, Expr
+from opwire_ops.symbolic.comparisons import Roots, plainer_equation, plainer_inequality
+from opwire_ops.symbolic.conditions import (
+    Comparison,
+    Condition,
+    Formula,
+    Junction,
+    all_of,
+    any_of,
+    at_least,
+    equal,
+    join,
+    negated,
+    parts_of,
+)
+from opwire_ops.symbolic.dims import Atom, Dim, Expr
+from opwire_ops.symbolic.knowledge import Knowledge
+from opwire_ops.symbolic.prover import is_not_negative
+from opwire_ops.symbolic.simplifier import Simplifier, length
+
+# Effort. Giving up leaves a condition undecided, never wrongly decided.
+_MAX_CONSEQUENCES = 64
+_MAX_ALTERNATIVES = 8
+
+
+class _Conflict(Exception):
+    pass
 
 
 class Facts:
-    """Keeps each fact as a substitution, so the normal form does the reasoning.
+    """Equal sizes are merged as they are learnt. Everything else bounds or divides them."""
 
-    Given ``N >= 3``, whatever holds for every ``N + 3`` holds for ``N``. A fact that cannot be
-    written this way is dropped, which leaves conditions undecided but never wrongly decided.
-    """
+    def __init__(self, roots: Roots | None = None) -> None:
+        self._known, self._roots = Knowledge(), roots
+        self._ranks: dict[str, int] = {}
+        self._fresh: set[str] = set()
+        self._pending: deque[Condition] = deque()
+        self._probing = False
+        self.resolve = Simplifier(self._known, self._gives_way)
 
-    def __init__(self) -> None:
-        self._clamped: dict[str, Dim] = {}
-        self._solved: dict[str, Dim] = {}
-        self._lows: dict[str, int] = {}
-        self._highs: dict[str, int] = {}
-        self._shifted: dict[str, Dim] = {}
+    def declare(self, name: str) -> None:
+        """Of two equal names, the one declared first is kept."""
+        self._ranks.setdefault(name, len(self._ranks))
 
     def bound(self, name: str, lower: Dim, upper: Dim | None) -> None:
-        with suppress(dims.TooComplex):
-            capped = dims.symbol(name) if upper is None else dims.minimum(dims.symbol(name), upper)
-            self._clamped[name] = dims.maximum(lower, capped)
+        """Declare a size that depends on data. Any other size that it equals replaces it."""
+        self.declare(name)
+        self._fresh.add(name)
+        size = dims.symbol(name)
+        self.learn(all_of(at_least(size, lower), upper is None or at_least(upper, size)))
 
-    def resolve(self, dim: Dim) -> Dim:
-        """`dim` without the symbols that equations have fixed."""
-        return dims.substitute(dim, self._solved)
+    def interval(self, dim: Dim) -> tuple[float, float]:
+        return self._known.interval(self.resolve(dim))
 
-    def decide(self, condition: Formula) -> bool | None:
+    def congruence(self, dim: Dim) -> tuple[int, int]:
+        return self._known.congruence(self.resolve(dim))
+
+    def decide(self, condition: Condition) -> bool | None:
         """True or False if the facts settle `condition`, else None."""
-        result: Condition = condition
-        with suppress(InvalidArgument):
-            for binding in (self._solved, self._clamped, self._solved, self._shifted):
-                if isinstance(result, Formula) and binding:
-                    result = result.substitute(binding)
-        return result if isinstance(result, bool) else None
+        verdict = self.reduce(condition)
+        return verdict if isinstance(verdict, bool) else None
 
-    def learn(self, condition: Formula) -> None:
-        with suppress(InvalidArgument):
-            known = condition.substitute(self._solved)
-            if isinstance(known, Comparison) and known.operator == "==":
-                self._solve(known.difference)
-            elif isinstance(known, Comparison) and known.operator == ">=":
-                self._narrow(known.difference)
+    def reduce(self, condition: Condition) -> Condition:
+        """The plainest condition that means the same, given the facts."""
+        if isinstance(condition, bool):
+            return condition
+        if condition in self._known.stated:
+            return True
+        return self._reduce_afresh(condition)
 
-    def _solve(self, zero: Expr) -> None:
-        for (atom, *others), coefficient in reversed(zero.terms.items()):
-            if others or not atom.name or abs(coefficient) != 1:
-                continue
-            value = dims.symbol(atom.name) - coefficient * zero
-            if isinstance(value, int) or atom.name not in value.symbols:
-                solution = {atom.name: value}
-                earlier = {name: dims.substitute(d, solution) for name, d in self._solved.items()}
-                self._solved = earlier | solution
-                return
+    def _reduce_afresh(self, condition: Formula) -> Condition:
+        conclusions, key = self._known.conclusions, (condition, self._probing)
+        if (reduced := conclusions.get(key)) is None:
+            conclusions[key] = condition  # Ends any cycle of rewrites.
+            try:
+                if isinstance(condition, Junction):
+                    reduced = self._junction(condition)
+                else:
+                    assert isinstance(condition, Comparison)
+                    reduced = self._comparison(condition)
+            except InvalidArgument:  # Too long, or a part has no value, which others rule out.
+                reduced = condition
+            conclusions[key] = reduced
+        return reduced  # type: ignore[no-any-return]
 
-    def _narrow(self, positive: Expr) -> None:
-        if (atom := dims.leading_atom(positive)) and atom.name:
-            self._lows[atom.name] = max(self._lows.get(atom.name, 0), -positive.constant)
-        elif (atom := dims.leading_atom(-positive)) and atom.name:
-            high = positive.constant
-            self._highs[atom.name] = min(self._highs.get(atom.name, high), high)
+    def _comparison(self, condition: Comparison) -> Condition:
+        known, difference = self._known, self.resolve(condition.difference)
+        if condition.operator == "!=":
+            for signed in (difference, -difference):
+                if is_not_negative(signed, known):
+                    return self.reduce(at_least(signed, 1))
+            return negated(self.reduce(equal(difference, 0)))
+        is_equation = condition.operator == "=="
+        plain = (equal if is_equation else at_least)(difference, 0)
+        if not isinstance(plain, Comparison):
+            return plain
+        dim = plain.difference
+        if is_not_negative(dim, known) and (not is_equation or is_not_negative(-dim, known)):
+            return True
+        if is_not_negative(-dim - 1, known) or negated(plain) in known.stated:
+            return False
+        if is_equation:
+            modulus, remainder = known.congruence(dim)
+            if (modulus and remainder) or is_not_negative(dim - 1, known):
+                return False
+            plainer = plainer_equation(dim, known, self._roots)
         else:
+            plainer = plainer_inequality(dim, known)
+        return plain if plainer is None else self.reduce(plainer)
+
+    def _junction(self, condition: Junction) -> Condition:
+        joined = join(condition.operator, map(self.reduce, condition.parts))
+        if self._probing or not isinstance(joined, Junction):
+            return joined
+        kept = list(joined.parts)
+        if len(kept) > _MAX_ALTERNATIVES:
+            return joined
+        if joined.operator == "or" and self.implies(negated(joined), False):
+            return True
+        for part in joined.parts:
+            others = [other for other in kept if other is not part]
+            if joined.operator == "or":
+                is_idle = self.implies(part, any_of(*others))
+            else:
+                is_idle = self.implies(all_of(*others), part)
+            if is_idle:
+                kept.remove(part)
+        return join(joined.operator, kept)
+
+    @contextmanager
+    def _probe(self, condition: Condition) -> Iterator[bool]:
+        """`supposing`, with no further cases tried inside, which keeps the cost bounded."""
+        was_probing, self._probing = self._probing, True
+        try:
+            with self.supposing(condition) as is_possible:
+                yield is_possible
+        finally:
+            self._probing = was_probing
+
+    def implies(self, premise: Condition, conclusion: Condition) -> bool:
+        with self._probe(premise) as is_possible:
+            return not is_possible or self.reduce(conclusion) is True
+
+    def _gives_way(self, a: Dim, b: Dim) -> bool:
+        if is_not_negative(a - 2, self._known):
+            return True
+        return not self._probing and self.implies(equal(a, 1), equal(b, 1))
+
+    @contextmanager
+    def supposing(self, condition: Condition) -> Iterator[bool]:
+        """Take `condition` and all that is learnt inside as true for a while. False if it cannot be."""
+        with self._known.temporarily():
+            yield self.learn(condition)
+
+    def learn(self, condition: Condition) -> bool:
+        """Take `condition` as true. If it cannot be, learn nothing and give False."""
+        if isinstance(condition, bool):
+            return condition
+        mark, outer = self._known.mark(), self._pending
+        self._pending = deque()
+        try:
+            self._take(condition)
+            for _ in range(_MAX_CONSEQUENCES):
+                if not self._pending:
+                    break
+                self._take(self._pending.popleft())
+        except _Conflict:
+            self._known.undo(mark)
+            return False
+        finally:
+            self._pending = outer
+        return True
+
+    def _take(self, condition: Condition) -> None:
+        if isinstance(condition, Junction) and condition.operator == "and":
+            for part in condition.parts:
+                self._take(part)
             return
-        shifted = dims.symbol(atom.name) + self._lows.get(atom.name, 0)
-        self._shifted[atom.name] = dims.minimum(shifted, self._highs.get(atom.name, shifted))
+        reduced = condition if isinstance(condition, bool) else self._reduce_afresh(condition)
+        if reduced is False:
+            raise _Conflict
+        if isinstance(reduced, bool):
+            return
+        try:
+            for part in parts_of(reduced, "and"):
+                self._record(part)
+            is_equation = isinstance(condition, Comparison) and condition.operator == "=="
+            if is_equation and reduced != condition:  # Its cases do not say what to replace.
+                assert isinstance(condition, Comparison)
+                if isinstance(zero := self.resolve(condition.difference), Expr) and zero.depth:
+                    self._merge(zero)
+                    self._watch(condition)
+        except InvalidArgument:
+            pass  # Too long to use.
+
+    def _watch(self, fact: Formula) -> None:
+        for name in fact.symbols:
+            self._known.append(self._known.watched, name, fact)
+
+    def _record(self, fact: Formula) -> None:
+        known = self._known
+        if fact in known.stated:
+            return
+        known.write(known.stated, fact, True)
+        if isinstance(fact, Comparison) and fact.operator != "!=":
+            dim = fact.difference
+            sides = (dim, -dim) if fact.operator == "==" else (dim,)
+            if fact.operator == "==":
+                self._note_residue(dim)
+            if fact.operator == ">=" or not self._merge(dim):
+                for side in sides:
+                    assert isinstance(side, Expr)
+                    self._note_inequality(side)
+            if not dim.depth and (dims.leading_atom(dim) or dims.leading_atom(-dim)):
+                return  # Its range says it all.
+        self._watch(fact)
+
+    def _revisit(self, changed: Dim) -> None:
+        for name in dims.symbols_of(changed):
+            self._pending.extend(self._known.watched.get(name, ()))
+
+    def _note_inequality(self, dim: Expr) -> None:
+        known = self._known
+        if len(dim.terms) > 1 or len(next(iter(dim.terms))) > 1:
+            if is_not_negative(-dim, known):
+                self._merge(dim)
+            for monomial in dim.terms:
+                known.append(known.inequalities, monomial, dim)
+            self._revisit(dim)
+        for atom in dict.fromkeys(atom for monomial in dim.terms for atom in monomial):
+            factor, rest = dims.split(dim, atom)
+            (least, most), slack = known.interval(factor), known.interval(rest)[1]
+            if math.isinf(slack):
+                continue
+            if least == most > 0:
+                self._narrow(atom, -(int(slack) // int(most)), math.inf)
+            elif most < 0 and slack >= 0:
+                self._narrow(atom, -math.inf, int(slack) // -int(most))
+
+    def _narrow(self, atom: Atom, low: float, high: float) -> None:
+        known, alone = self._known, dims.of_atoms(atom)
+        least, most = known.interval_of(atom)
+        low, high = max(low, least), min(high, most)
+        modulus, remainder = known.congruence(alone)
+        if modulus > 1:
+            low += 0 if math.isinf(low) else (remainder - low) % modulus
+            high -= 0 if math.isinf(high) else (high - remainder) % modulus
+        if low > high:
+            raise _Conflict
+        if (low, high) != (least, most):
+            known.write(known.ranges, atom, (low, high))
+            self._revisit(alone)
+
+    def _note_residue(self, zero: Expr) -> None:
+        atom = dims.leading_atom(zero)
+        if not (atom and atom.operator == "%" and isinstance(k := atom.operands[1], int)):
+            return
+        a = atom.operands[0]
+        assert isinstance(a, Expr)
+        base, remainder = a - a.constant, (-zero.constant - a.constant) % k
+        assert isinstance(base, Expr)
+        if len(base.terms) == 1:  # c * x leaves this remainder, so x leaves another.
+            [(monomial, c)] = base.terms.items()
+            if remainder % (common := math.gcd(c, k)):
+                raise _Conflict
+            k //= common
+            base, remainder = (
+                dims.of_atoms(*monomial),
+                remainder // common * pow(c // common, -1, k),
+            )
+        modulus, earlier = self._known.congruence(base)
+        if (remainder - earlier) % (common := math.gcd(modulus, k)):
+            raise _Conflict
+        steps = (remainder - earlier) // common * pow(modulus // common, -1, k // common)
+        both = math.lcm(modulus, k)
+        if both != modulus:
+            self._known.write(
+                self._known.residues, base, (both, (earlier + modulus * steps) % both)
+            )
+            self._revisit(base)
+            if lone := dims.leading_atom(base):
+                self._narrow(lone, -math.inf, math.inf)
+
+    def _merge(self, zero: Expr) -> bool:
+        """Solve an equation for the atom that is best replaced, if there is one."""
+        solutions = []
+        for (atom, *others), c in zero.terms.items():
+            if others or abs(c) != 1 or atom in self._known.replacements:
+                continue
+            value = dims.of_atoms(atom) - c * zero
+            if atom not in dims.atoms(value) and (merit := self._merit(atom, value)):
+                solutions.append((merit, atom, value))
+        if not solutions:
+            return False
+        _, atom, value = max(solutions, key=lambda solution: solution[0])
+        low, high = self._known.interval_of(atom)
+        self._known.write(self._known.replacements, atom, value)
+        self._pending.append(math.isinf(low) or at_least(value, int(low)))
+        self._pending.append(math.isinf(high) or at_least(int(high), value))
+        self._revisit(dims.of_atoms(atom))
+        return True
+
+    def _merit(self, atom: Atom, value: Dim) -> tuple[int, ...] | None:
+        """Prefer constants, then the caller's names, then sums to differences."""
+        alone = dims.of_atoms(atom)
+        is_fresh = not self._fresh.isdisjoint(alone.symbols)
+        if not is_fresh and not self._fresh.isdisjoint(dims.symbols_of(value)):
+            return None
+        is_closed = is_fresh and self._fresh.isdisjoint(dims.symbols_of(value))
+        if atom.operands and length(value) >= length(alone) and not is_closed:
+            return None
+        is_sum = isinstance(value, int) or min(value.constant, *value.terms.values()) >= 0
+        if atom.name and not is_fresh and isinstance(value, Expr) and value.depth:
+            return (-1,)
+        return is_fresh, atom.depth, is_sum, self._ranks.get(atom.name, len(self._ranks))

@@ -26,39 +26,69 @@ from opwire_protos.v1 import graph_pb2 as opwire_dot_v1_dot_graph__pb2
 from opwire_protos.v1 import spec_pb2 as opwire_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dopwire/v1/shape_service.proto\x12\topwire.v1\x1a\x15opwire/v1/graph.proto\x1a\x14opwire/v1/spec.proto\"[\n\x11InferGraphRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\x12%\n\x06\x61ssume\x18\x02 \x03(\x0b\x32\x15.opwire.v1.Expression\"G\n\x12InferGraphResponse\x12\x31\n\tinference\x18\x01 \x01(\x0b\x32\x1e.opwire.v1.InferShapesResponse\"3\n\x10\x44\x65\x63omposeRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\"4\n\x11\x44\x65\x63omposeResponse\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\"\xcd\x01\n\x12InferShapesRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12\x1f\n\x06inputs\x18\x02 \x03(\x0b\x32\x0f.opwire.v1.Spec\x12\x41\n\nattributes\x18\x03 \x03(\x0b\x32-.opwire.v1.InferShapesRequest.AttributesEntry\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.opwire.v1.Attribute:\x02\x38\x01\"\xc2\x01\n\x13InferShapesResponse\x12 \n\x07outputs\x18\x01 \x03(\x0b\x32\x0f.opwire.v1.Spec\x12$\n\x06values\x18\x02 \x03(\x0b\x32\x14.opwire.v1.NamedSpec\x12*\n\x0b\x63onstraints\x18\x03 \x03(\x0b\x32\x15.opwire.v1.Constraint\x12\"\n\x07symbols\x18\x04 \x03(\x0b\x32\x11.opwire.v1.Symbol\x12\x13\n\x0b\x64iagnostics\x18\x05 \x03(\t\"T\n\nConstraint\x12(\n\tcondition\x18\x01 \x01(\x0b\x32\x15.opwire.v1.Expression\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"r\n\x06Symbol\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x05lower\x18\x02 \x01(\x0b\x32\x0e.opwire.v1.Dim\x12\x1d\n\x05upper\x18\x03 \x01(\x0b\x32\x0e.opwire.v1.Dim\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12\x0c\n\x04node\x18\x05 \x01(\t2\xfe\x01\n\x0cShapeService\x12Q\n\x0bInferShapes\x12\x1d.opwire.v1.InferShapesRequest\x1a\x1e.opwire.v1.InferShapesResponse\"\x03\x90\x02\x01\x12N\n\nInferGraph\x12\x1c.opwire.v1.InferGraphRequest\x1a\x1d.opwire.v1.InferGraphResponse\"\x03\x90\x02\x01\x12K\n\tDecompose\x12\x1b.opwire.v1.DecomposeRequest\x1a\x1c.opwire.v1.DecomposeResponse\"\x03\x90\x02\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dopwire/v1/shape_service.proto\x12\topwire.v1\x1a\x15opwire/v1/graph.proto\x1a\x14opwire/v1/spec.proto\"\x85\x01\n\x11InferGraphRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\x12%\n\x06\x61ssume\x18\x02 \x03(\x0b\x32\x15.opwire.v1.Expression\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.opwire.v1.InferOptions\"a\n\x0cInferOptions\x12\x1e\n\x05rules\x18\x01 \x03(\x0b\x32\x0f.opwire.v1.Rule\x12 \n\x04\x62ind\x18\x02 \x01(\x0b\x32\x12.opwire.v1.Binding\x12\x0f\n\x07\x63ompact\x18\x03 \x01(\x08\"E\n\x04Rule\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x10\n\x08requires\x18\x04 \x03(\t\"e\n\x07\x42inding\x12,\n\x05sizes\x18\x01 \x03(\x0b\x32\x1d.opwire.v1.Binding.SizesEntry\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x84\x01\n\x10InferOnnxRequest\x12\r\n\x05model\x18\x01 \x01(\x0c\x12%\n\x06\x61ssume\x18\x02 \x03(\x0b\x32\x15.opwire.v1.Expression\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.opwire.v1.InferOptions\x12\x10\n\x08\x61nnotate\x18\x04 \x01(\x08\"[\n\x11InferOnnxResponse\x12\x31\n\tinference\x18\x01 \x01(\x0b\x32\x1e.opwire.v1.InferShapesResponse\x12\x13\n\x0b\x61nnotations\x18\x02 \x01(\x0c\"\x80\x01\n\nAskRequest\x12\"\n\x07symbols\x18\x01 \x03(\x0b\x32\x11.opwire.v1.Symbol\x12$\n\x05known\x18\x02 \x03(\x0b\x32\x15.opwire.v1.Expression\x12(\n\tquestions\x18\x03 \x03(\x0b\x32\x15.opwire.v1.Expression\"1\n\x0b\x41skResponse\x12\"\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x11.opwire.v1.Answer\"Y\n\x06\x41nswer\x12#\n\x07verdict\x18\x01 \x01(\x0e\x32\x12.opwire.v1.Verdict\x12*\n\x0e\x63ounterexample\x18\x02 \x01(\x0b\x32\x12.opwire.v1.Binding\"G\n\x12InferGraphResponse\x12\x31\n\tinference\x18\x01 \x01(\x0b\x32\x1e.opwire.v1.InferShapesResponse\"3\n\x10\x44\x65\x63omposeRequest\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\"4\n\x11\x44\x65\x63omposeResponse\x12\x1f\n\x05graph\x18\x01 \x01(\x0b\x32\x10.opwire.v1.Graph\"\xcd\x01\n\x12InferShapesRequest\x12\n\n\x02op\x18\x01 \x01(\t\x12\x1f\n\x06inputs\x18\x02 \x03(\x0b\x32\x0f.opwire.v1.Spec\x12\x41\n\nattributes\x18\x03 \x03(\x0b\x32-.opwire.v1.InferShapesRequest.AttributesEntry\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.opwire.v1.Attribute:\x02\x38\x01\"\xe2\x02\n\x13InferShapesResponse\x12 \n\x07outputs\x18\x01 \x03(\x0b\x32\x0f.opwire.v1.Spec\x12$\n\x06values\x18\x02 \x03(\x0b\x32\x14.opwire.v1.NamedSpec\x12*\n\x0b\x63onstraints\x18\x03 \x03(\x0b\x32\x15.opwire.v1.Constraint\x12\"\n\x07symbols\x18\x04 \x03(\x0b\x32\x11.opwire.v1.Symbol\x12\x13\n\x0b\x64iagnostics\x18\x05 \x03(\t\x12\x13\n\x0binput_names\x18\x06 \x03(\t\x12\x14\n\x0coutput_names\x18\x07 \x03(\t\x12$\n\x05\x66\x61\x63ts\x18\x08 \x03(\x0b\x32\x15.opwire.v1.Expression\x12!\n\x06memory\x18\t \x01(\x0b\x32\x11.opwire.v1.Memory\x12*\n\x0bvalue_table\x18\n \x01(\x0b\x32\x15.opwire.v1.ValueTable\"N\n\nValueTable\x12\r\n\x05names\x18\x01 \x03(\t\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x1e\n\x05specs\x18\x03 \x03(\x0b\x32\x0f.opwire.v1.Spec\"h\n\x06Memory\x12\x17\n\npeak_bytes\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x11\n\tpeak_node\x18\x02 \x01(\t\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x03\x12\r\n\x05\x65xact\x18\x04 \x01(\x08\x42\r\n\x0b_peak_bytes\"e\n\nConstraint\x12(\n\tcondition\x18\x01 \x01(\x0b\x32\x15.opwire.v1.Expression\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07\x61ssumed\x18\x04 \x01(\x08\"\x81\x01\n\x06Symbol\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x05lower\x18\x02 \x01(\x0b\x32\x0e.opwire.v1.Dim\x12\x1d\n\x05upper\x18\x03 \x01(\x0b\x32\x0e.opwire.v1.Dim\x12\x0e\n\x06origin\x18\x04 \x01(\t\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\r\n\x05label\x18\x06 \x01(\t*X\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x0f\n\x0bVERDICT_YES\x10\x01\x12\x0e\n\nVERDICT_NO\x10\x02\x12\x13\n\x0fVERDICT_UNKNOWN\x10\x03\x32\x86\x03\n\x0cShapeService\x12Q\n\x0bInferShapes\x12\x1d.opwire.v1.InferShapesRequest\x1a\x1e.opwire.v1.InferShapesResponse\"\x03\x90\x02\x01\x12N\n\nInferGraph\x12\x1c.opwire.v1.InferGraphRequest\x1a\x1d.opwire.v1.InferGraphResponse\"\x03\x90\x02\x01\x12K\n\tInferOnnx\x12\x1b.opwire.v1.InferOnnxRequest\x1a\x1c.opwire.v1.InferOnnxResponse\"\x03\x90\x02\x01\x12\x39\n\x03\x41sk\x12\x15.opwire.v1.AskRequest\x1a\x16.opwire.v1.AskResponse\"\x03\x90\x02\x01\x12K\n\tDecompose\x12\x1b.opwire.v1.DecomposeRequest\x1a\x1c.opwire.v1.DecomposeResponse\"\x03\x90\x02\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'opwire_protos.v1.shape_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_BINDING_SIZESENTRY']._loaded_options = None
+  _globals['_BINDING_SIZESENTRY']._serialized_options = b'8\001'
   _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._loaded_options = None
   _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_SHAPESERVICE'].methods_by_name['InferShapes']._loaded_options = None
   _globals['_SHAPESERVICE'].methods_by_name['InferShapes']._serialized_options = b'\220\002\001'
   _globals['_SHAPESERVICE'].methods_by_name['InferGraph']._loaded_options = None
   _globals['_SHAPESERVICE'].methods_by_name['InferGraph']._serialized_options = b'\220\002\001'
+  _globals['_SHAPESERVICE'].methods_by_name['InferOnnx']._loaded_options = None
+  _globals['_SHAPESERVICE'].methods_by_name['InferOnnx']._serialized_options = b'\220\002\001'
+  _globals['_SHAPESERVICE'].methods_by_name['Ask']._loaded_options = None
+  _globals['_SHAPESERVICE'].methods_by_name['Ask']._serialized_options = b'\220\002\001'
   _globals['_SHAPESERVICE'].methods_by_name['Decompose']._loaded_options = None
   _globals['_SHAPESERVICE'].methods_by_name['Decompose']._serialized_options = b'\220\002\001'
-  _globals['_INFERGRAPHREQUEST']._serialized_start=89
-  _globals['_INFERGRAPHREQUEST']._serialized_end=180
-  _globals['_INFERGRAPHRESPONSE']._serialized_start=182
-  _globals['_INFERGRAPHRESPONSE']._serialized_end=253
-  _globals['_DECOMPOSEREQUEST']._serialized_start=255
-  _globals['_DECOMPOSEREQUEST']._serialized_end=306
-  _globals['_DECOMPOSERESPONSE']._serialized_start=308
-  _globals['_DECOMPOSERESPONSE']._serialized_end=360
-  _globals['_INFERSHAPESREQUEST']._serialized_start=363
-  _globals['_INFERSHAPESREQUEST']._serialized_end=568
-  _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_start=497
-  _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_end=568
-  _globals['_INFERSHAPESRESPONSE']._serialized_start=571
-  _globals['_INFERSHAPESRESPONSE']._serialized_end=765
-  _globals['_CONSTRAINT']._serialized_start=767
-  _globals['_CONSTRAINT']._serialized_end=851
-  _globals['_SYMBOL']._serialized_start=853
-  _globals['_SYMBOL']._serialized_end=967
-  _globals['_SHAPESERVICE']._serialized_start=970
-  _globals['_SHAPESERVICE']._serialized_end=1224
+  _globals['_VERDICT']._serialized_start=2165
+  _globals['_VERDICT']._serialized_end=2253
+  _globals['_INFERGRAPHREQUEST']._serialized_start=90
+  _globals['_INFERGRAPHREQUEST']._serialized_end=223
+  _globals['_INFEROPTIONS']._serialized_start=225
+  _globals['_INFEROPTIONS']._serialized_end=322
+  _globals['_RULE']._serialized_start=324
+  _globals['_RULE']._serialized_end=393
+  _globals['_BINDING']._serialized_start=395
+  _globals['_BINDING']._serialized_end=496
+  _globals['_BINDING_SIZESENTRY']._serialized_start=452
+  _globals['_BINDING_SIZESENTRY']._serialized_end=496
+  _globals['_INFERONNXREQUEST']._serialized_start=499
+  _globals['_INFERONNXREQUEST']._serialized_end=631
+  _globals['_INFERONNXRESPONSE']._serialized_start=633
+  _globals['_INFERONNXRESPONSE']._serialized_end=724
+  _globals['_ASKREQUEST']._serialized_start=727
+  _globals['_ASKREQUEST']._serialized_end=855
+  _globals['_ASKRESPONSE']._serialized_start=857
+  _globals['_ASKRESPONSE']._serialized_end=906
+  _globals['_ANSWER']._serialized_start=908
+  _globals['_ANSWER']._serialized_end=997
+  _globals['_INFERGRAPHRESPONSE']._serialized_start=999
+  _globals['_INFERGRAPHRESPONSE']._serialized_end=1070
+  _globals['_DECOMPOSEREQUEST']._serialized_start=1072
+  _globals['_DECOMPOSEREQUEST']._serialized_end=1123
+  _globals['_DECOMPOSERESPONSE']._serialized_start=1125
+  _globals['_DECOMPOSERESPONSE']._serialized_end=1177
+  _globals['_INFERSHAPESREQUEST']._serialized_start=1180
+  _globals['_INFERSHAPESREQUEST']._serialized_end=1385
+  _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_start=1314
+  _globals['_INFERSHAPESREQUEST_ATTRIBUTESENTRY']._serialized_end=1385
+  _globals['_INFERSHAPESRESPONSE']._serialized_start=1388
+  _globals['_INFERSHAPESRESPONSE']._serialized_end=1742
+  _globals['_VALUETABLE']._serialized_start=1744
+  _globals['_VALUETABLE']._serialized_end=1822
+  _globals['_MEMORY']._serialized_start=1824
+  _globals['_MEMORY']._serialized_end=1928
+  _globals['_CONSTRAINT']._serialized_start=1930
+  _globals['_CONSTRAINT']._serialized_end=2031
+  _globals['_SYMBOL']._serialized_start=2034
+  _globals['_SYMBOL']._serialized_end=2163
+  _globals['_SHAPESERVICE']._serialized_start=2256
+  _globals['_SHAPESERVICE']._serialized_end=2646
 # @@protoc_insertion_point(module_scope)

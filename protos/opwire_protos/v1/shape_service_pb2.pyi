@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from opwire_protos.v1 import graph_pb2 as _graph_pb2
 from opwire_protos.v1 import spec_pb2 as _spec_pb2
 import builtins as _builtins
@@ -20,6 +21,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Verdict:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    VERDICT_UNSPECIFIED: _Verdict.ValueType  # 0
+    """Not a verdict."""
+    VERDICT_YES: _Verdict.ValueType  # 1
+    """It is proved."""
+    VERDICT_NO: _Verdict.ValueType  # 2
+    """There is a counterexample."""
+    VERDICT_UNKNOWN: _Verdict.ValueType  # 3
+    """Neither was found."""
+
+class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
+    """Whether a condition holds for all sizes that meet what is known."""
+
+VERDICT_UNSPECIFIED: Verdict.ValueType  # 0
+"""Not a verdict."""
+VERDICT_YES: Verdict.ValueType  # 1
+"""It is proved."""
+VERDICT_NO: Verdict.ValueType  # 2
+"""There is a counterexample."""
+VERDICT_UNKNOWN: Verdict.ValueType  # 3
+"""Neither was found."""
+Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+
 @_typing.final
 class InferGraphRequest(_message.Message):
     """A graph, without data."""
@@ -28,6 +57,7 @@ class InferGraphRequest(_message.Message):
 
     GRAPH_FIELD_NUMBER: _builtins.int
     ASSUME_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def graph(self) -> _graph_pb2.Graph:
         """The graph."""
@@ -36,19 +66,302 @@ class InferGraphRequest(_message.Message):
     def assume(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Expression]:
         """Conditions on its symbols that the caller vouches for, such as "T <= 2048"."""
 
+    @_builtins.property
+    def options(self) -> Global___InferOptions:
+        """Anything more."""
+
     def __init__(
         self,
         *,
         graph: _graph_pb2.Graph | None = ...,
         assume: _abc.Iterable[_spec_pb2.Expression] | None = ...,
+        options: Global___InferOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assume", b"assume", "graph", b"graph"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assume", b"assume", "graph", b"graph", "options", b"options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InferGraphRequest: _TypeAlias = InferGraphRequest  # noqa: Y015
+
+@_typing.final
+class InferOptions(_message.Message):
+    """What a request for a graph or a model may add."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RULES_FIELD_NUMBER: _builtins.int
+    BIND_FIELD_NUMBER: _builtins.int
+    COMPACT_FIELD_NUMBER: _builtins.int
+    compact: _builtins.bool
+    """Give `value_table` in place of `values`. It is far smaller for a large graph."""
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rule]:
+        """The rules of ops that the server does not have."""
+
+    @_builtins.property
+    def bind(self) -> Global___Binding:
+        """If set, the shapes are evaluated at these sizes, and the response has `memory`."""
+
+    def __init__(
+        self,
+        *,
+        rules: _abc.Iterable[Global___Rule] | None = ...,
+        bind: Global___Binding | None = ...,
+        compact: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bind", b"bind"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bind", b"bind", "compact", b"compact", "rules", b"rules"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InferOptions: _TypeAlias = InferOptions  # noqa: Y015
+
+@_typing.final
+class Rule(_message.Message):
+    """The shape rule of a custom op."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OP_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    REQUIRES_FIELD_NUMBER: _builtins.int
+    op: _builtins.str
+    """The op's name. An ONNX op may have its domain and a dot in front."""
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A pattern for each input, such as "T[..., K]": a dtype or a capitalised name for one, and
+        dims. "..." is any number of dims, and the same ones wherever it stands.
+        """
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The same for each output. A name that no input binds is a size that depends on data."""
+
+    @_builtins.property
+    def requires(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Conditions on those names and on the node's integer attributes."""
+
+    def __init__(
+        self,
+        *,
+        op: _builtins.str = ...,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        requires: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "op", b"op", "outputs", b"outputs", "requires", b"requires"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rule: _TypeAlias = Rule  # noqa: Y015
+
+@_typing.final
+class Binding(_message.Message):
+    """Values for symbols."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SizesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SIZES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sizes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By the symbol's name."""
+
+    def __init__(
+        self,
+        *,
+        sizes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sizes", b"sizes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Binding: _TypeAlias = Binding  # noqa: Y015
+
+@_typing.final
+class InferOnnxRequest(_message.Message):
+    """An ONNX model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    ASSUME_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    ANNOTATE_FIELD_NUMBER: _builtins.int
+    model: _builtins.bytes
+    """A serialized ModelProto. Any tensor's data may be left out, and only that of tensors with at
+    most 256 elements is read. The server opens no external data.
+    """
+    annotate: _builtins.bool
+    """Also give the shapes in ONNX's own form."""
+    @_builtins.property
+    def assume(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Expression]:
+        """Conditions on its dims that the caller vouches for, such as "total == past + seq"."""
+
+    @_builtins.property
+    def options(self) -> Global___InferOptions:
+        """Anything more."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.bytes = ...,
+        assume: _abc.Iterable[_spec_pb2.Expression] | None = ...,
+        options: Global___InferOptions | None = ...,
+        annotate: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotate", b"annotate", "assume", b"assume", "model", b"model", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InferOnnxRequest: _TypeAlias = InferOnnxRequest  # noqa: Y015
+
+@_typing.final
+class InferOnnxResponse(_message.Message):
+    """What was inferred about a model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INFERENCE_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    annotations: _builtins.bytes
+    """If asked for, a serialized GraphProto with just the `value_info` and `output` that should
+    replace those of the model's graph.
+    """
+    @_builtins.property
+    def inference(self) -> Global___InferShapesResponse:
+        """It holds wherever the assumptions and its constraints do."""
+
+    def __init__(
+        self,
+        *,
+        inference: Global___InferShapesResponse | None = ...,
+        annotations: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inference", b"inference"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "inference", b"inference"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InferOnnxResponse: _TypeAlias = InferOnnxResponse  # noqa: Y015
+
+@_typing.final
+class AskRequest(_message.Message):
+    """Questions about an inference."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SYMBOLS_FIELD_NUMBER: _builtins.int
+    KNOWN_FIELD_NUMBER: _builtins.int
+    QUESTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def symbols(self) -> _containers.RepeatedCompositeFieldContainer[Global___Symbol]:
+        """Its symbols."""
+
+    @_builtins.property
+    def known(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Expression]:
+        """Its facts, and the conditions of its constraints."""
+
+    @_builtins.property
+    def questions(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Expression]:
+        """Conditions on those symbols, such as "(H + 1) // 2 <= 256" or "N % 8 == 0"."""
+
+    def __init__(
+        self,
+        *,
+        symbols: _abc.Iterable[Global___Symbol] | None = ...,
+        known: _abc.Iterable[_spec_pb2.Expression] | None = ...,
+        questions: _abc.Iterable[_spec_pb2.Expression] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["known", b"known", "questions", b"questions", "symbols", b"symbols"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AskRequest: _TypeAlias = AskRequest  # noqa: Y015
+
+@_typing.final
+class AskResponse(_message.Message):
+    """The answers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ANSWERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def answers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Answer]:
+        """One for each question, in order."""
+
+    def __init__(
+        self,
+        *,
+        answers: _abc.Iterable[Global___Answer] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AskResponse: _TypeAlias = AskResponse  # noqa: Y015
+
+@_typing.final
+class Answer(_message.Message):
+    """The answer to one question."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERDICT_FIELD_NUMBER: _builtins.int
+    COUNTEREXAMPLE_FIELD_NUMBER: _builtins.int
+    verdict: Global___Verdict.ValueType
+    """Yes, no or unknown."""
+    @_builtins.property
+    def counterexample(self) -> Global___Binding:
+        """For no, a value for every symbol that meets what is known, but not the question."""
+
+    def __init__(
+        self,
+        *,
+        verdict: Global___Verdict.ValueType = ...,
+        counterexample: Global___Binding | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["counterexample", b"counterexample"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counterexample", b"counterexample", "verdict", b"verdict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Answer: _TypeAlias = Answer  # noqa: Y015
 
 @_typing.final
 class InferGraphResponse(_message.Message):
@@ -188,6 +501,11 @@ class InferShapesResponse(_message.Message):
     CONSTRAINTS_FIELD_NUMBER: _builtins.int
     SYMBOLS_FIELD_NUMBER: _builtins.int
     DIAGNOSTICS_FIELD_NUMBER: _builtins.int
+    INPUT_NAMES_FIELD_NUMBER: _builtins.int
+    OUTPUT_NAMES_FIELD_NUMBER: _builtins.int
+    FACTS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    VALUE_TABLE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Spec]:
         """The outputs, in order."""
@@ -208,6 +526,26 @@ class InferShapesResponse(_message.Message):
     def diagnostics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Remarks on anything that was left unknown."""
 
+    @_builtins.property
+    def input_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the inputs, without weights."""
+
+    @_builtins.property
+    def output_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the outputs."""
+
+    @_builtins.property
+    def facts(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Expression]:
+        """What the caller assumed or bound."""
+
+    @_builtins.property
+    def memory(self) -> Global___Memory:
+        """The peak memory, if the request bound sizes."""
+
+    @_builtins.property
+    def value_table(self) -> Global___ValueTable:
+        """`values`, if the request asked for them to be compact."""
+
     def __init__(
         self,
         *,
@@ -216,14 +554,91 @@ class InferShapesResponse(_message.Message):
         constraints: _abc.Iterable[Global___Constraint] | None = ...,
         symbols: _abc.Iterable[Global___Symbol] | None = ...,
         diagnostics: _abc.Iterable[_builtins.str] | None = ...,
+        input_names: _abc.Iterable[_builtins.str] | None = ...,
+        output_names: _abc.Iterable[_builtins.str] | None = ...,
+        facts: _abc.Iterable[_spec_pb2.Expression] | None = ...,
+        memory: Global___Memory | None = ...,
+        value_table: Global___ValueTable | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "value_table", b"value_table"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["constraints", b"constraints", "diagnostics", b"diagnostics", "outputs", b"outputs", "symbols", b"symbols", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["constraints", b"constraints", "diagnostics", b"diagnostics", "facts", b"facts", "input_names", b"input_names", "memory", b"memory", "output_names", b"output_names", "outputs", b"outputs", "symbols", b"symbols", "value_table", b"value_table", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InferShapesResponse: _TypeAlias = InferShapesResponse  # noqa: Y015
+
+@_typing.final
+class ValueTable(_message.Message):
+    """Named values, with each distinct Spec given once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    SPECS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every value's name."""
+
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each name, the position of its Spec in `specs`."""
+
+    @_builtins.property
+    def specs(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Spec]:
+        """The distinct Specs."""
+
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        positions: _abc.Iterable[_builtins.int] | None = ...,
+        specs: _abc.Iterable[_spec_pb2.Spec] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names", "positions", b"positions", "specs", b"specs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ValueTable: _TypeAlias = ValueTable  # noqa: Y015
+
+@_typing.final
+class Memory(_message.Message):
+    """The bytes that a graph's tensors take, run in order and each freed after its last use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    PEAK_NODE_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    EXACT_FIELD_NUMBER: _builtins.int
+    peak_bytes: _builtins.int
+    """The most at any one time, without weights. Absent if a size has no limit."""
+    peak_node: _builtins.str
+    """The node that is running then."""
+    weight_bytes: _builtins.int
+    """What an ONNX model's initializers take."""
+    exact: _builtins.bool
+    """False if `peak_bytes` counts some sizes at their upper bounds."""
+    def __init__(
+        self,
+        *,
+        peak_bytes: _builtins.int | None = ...,
+        peak_node: _builtins.str = ...,
+        weight_bytes: _builtins.int = ...,
+        exact: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_peak_bytes", b"_peak_bytes", "peak_bytes", b"peak_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_peak_bytes", b"_peak_bytes", "exact", b"exact", "peak_bytes", b"peak_bytes", "peak_node", b"peak_node", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__peak_bytes: _TypeAlias = _typing.Literal["peak_bytes"]  # noqa: Y015
+    _WhichOneofArgType__peak_bytes: _TypeAlias = _typing.Literal["_peak_bytes", b"_peak_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__peak_bytes) -> _WhichOneofReturnType__peak_bytes | None: ...
+
+Global___Memory: _TypeAlias = Memory  # noqa: Y015
 
 @_typing.final
 class Constraint(_message.Message):
@@ -234,10 +649,13 @@ class Constraint(_message.Message):
     CONDITION_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    ASSUMED_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """The node that needs it, or empty if the inputs' own dims do."""
     reason: _builtins.str
     """Why, in words."""
+    assumed: _builtins.bool
+    """The graph may also run where this is false, but the shapes are not promised there."""
     @_builtins.property
     def condition(self) -> _spec_pb2.Expression:
         """The condition."""
@@ -248,10 +666,11 @@ class Constraint(_message.Message):
         condition: _spec_pb2.Expression | None = ...,
         node: _builtins.str = ...,
         reason: _builtins.str = ...,
+        assumed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "node", b"node", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assumed", b"assumed", "condition", b"condition", "node", b"node", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -268,12 +687,15 @@ class Symbol(_message.Message):
     UPPER_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name. Those that the server makes up never clash with the caller's."""
     origin: _builtins.str
     """What it measures, in words."""
     node: _builtins.str
     """The node whose data decides it, or empty for one of the caller's names."""
+    label: _builtins.str
+    """What an ONNX model calls it, if that is not an identifier."""
     @_builtins.property
     def lower(self) -> _spec_pb2.Dim:
         """Its least value."""
@@ -290,10 +712,11 @@ class Symbol(_message.Message):
         upper: _spec_pb2.Dim | None = ...,
         origin: _builtins.str = ...,
         node: _builtins.str = ...,
+        label: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lower", b"lower", "upper", b"upper"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lower", b"lower", "name", b"name", "node", b"node", "origin", b"origin", "upper", b"upper"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "lower", b"lower", "name", b"name", "node", b"node", "origin", b"origin", "upper", b"upper"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

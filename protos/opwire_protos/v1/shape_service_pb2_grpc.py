@@ -29,7 +29,8 @@ class ShapeServiceStub:
     """Gives the symbolic shapes of ops, from the rules that also check their execution.
 
     Errors carry the same details as OpService's. A call that can never run is INVALID_ARGUMENT.
-    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER.
+    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER. In a
+    graph or a model, such outputs have an unknown rank instead, and a diagnostic says why.
     """
 
     def __init__(self, channel):
@@ -48,6 +49,16 @@ class ShapeServiceStub:
                 request_serializer=opwire_dot_v1_dot_shape__service__pb2.InferGraphRequest.SerializeToString,
                 response_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferGraphResponse.FromString,
                 _registered_method=True)
+        self.InferOnnx = channel.unary_unary(
+                '/opwire.v1.ShapeService/InferOnnx',
+                request_serializer=opwire_dot_v1_dot_shape__service__pb2.InferOnnxRequest.SerializeToString,
+                response_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferOnnxResponse.FromString,
+                _registered_method=True)
+        self.Ask = channel.unary_unary(
+                '/opwire.v1.ShapeService/Ask',
+                request_serializer=opwire_dot_v1_dot_shape__service__pb2.AskRequest.SerializeToString,
+                response_deserializer=opwire_dot_v1_dot_shape__service__pb2.AskResponse.FromString,
+                _registered_method=True)
         self.Decompose = channel.unary_unary(
                 '/opwire.v1.ShapeService/Decompose',
                 request_serializer=opwire_dot_v1_dot_shape__service__pb2.DecomposeRequest.SerializeToString,
@@ -59,7 +70,8 @@ class ShapeServiceServicer:
     """Gives the symbolic shapes of ops, from the rules that also check their execution.
 
     Errors carry the same details as OpService's. A call that can never run is INVALID_ARGUMENT.
-    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER.
+    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER. In a
+    graph or a model, such outputs have an unknown rank instead, and a diagnostic says why.
     """
 
     def InferShapes(self, request, context):
@@ -71,6 +83,20 @@ class ShapeServiceServicer:
 
     def InferGraph(self, request, context):
         """Infers every value of a graph, and what its inputs must satisfy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def InferOnnx(self, request, context):
+        """Infers every value in the main graph of an ONNX model, and what its inputs must satisfy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Ask(self, request, context):
+        """Says whether conditions follow from what an inference found.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,6 +122,16 @@ def add_ShapeServiceServicer_to_server(servicer, server):
                     request_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferGraphRequest.FromString,
                     response_serializer=opwire_dot_v1_dot_shape__service__pb2.InferGraphResponse.SerializeToString,
             ),
+            'InferOnnx': grpc.unary_unary_rpc_method_handler(
+                    servicer.InferOnnx,
+                    request_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferOnnxRequest.FromString,
+                    response_serializer=opwire_dot_v1_dot_shape__service__pb2.InferOnnxResponse.SerializeToString,
+            ),
+            'Ask': grpc.unary_unary_rpc_method_handler(
+                    servicer.Ask,
+                    request_deserializer=opwire_dot_v1_dot_shape__service__pb2.AskRequest.FromString,
+                    response_serializer=opwire_dot_v1_dot_shape__service__pb2.AskResponse.SerializeToString,
+            ),
             'Decompose': grpc.unary_unary_rpc_method_handler(
                     servicer.Decompose,
                     request_deserializer=opwire_dot_v1_dot_shape__service__pb2.DecomposeRequest.FromString,
@@ -113,7 +149,8 @@ class ShapeService:
     """Gives the symbolic shapes of ops, from the rules that also check their execution.
 
     Errors carry the same details as OpService's. A call that can never run is INVALID_ARGUMENT.
-    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER.
+    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER. In a
+    graph or a model, such outputs have an unknown rank instead, and a diagnostic says why.
     """
 
     @staticmethod
@@ -160,6 +197,60 @@ class ShapeService:
             '/opwire.v1.ShapeService/InferGraph',
             opwire_dot_v1_dot_shape__service__pb2.InferGraphRequest.SerializeToString,
             opwire_dot_v1_dot_shape__service__pb2.InferGraphResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InferOnnx(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opwire.v1.ShapeService/InferOnnx',
+            opwire_dot_v1_dot_shape__service__pb2.InferOnnxRequest.SerializeToString,
+            opwire_dot_v1_dot_shape__service__pb2.InferOnnxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Ask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opwire.v1.ShapeService/Ask',
+            opwire_dot_v1_dot_shape__service__pb2.AskRequest.SerializeToString,
+            opwire_dot_v1_dot_shape__service__pb2.AskResponse.FromString,
             options,
             channel_credentials,
             insecure,

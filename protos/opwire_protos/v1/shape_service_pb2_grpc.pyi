@@ -30,7 +30,8 @@ class ShapeServiceStub:
     """Gives the symbolic shapes of ops, from the rules that also check their execution.
 
     Errors carry the same details as OpService's. A call that can never run is INVALID_ARGUMENT.
-    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER.
+    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER. In a
+    graph or a model, such outputs have an unknown rank instead, and a diagnostic says why.
     """
 
     @_typing.overload
@@ -41,6 +42,10 @@ class ShapeServiceStub:
     """Infers the outputs of one op, and what its inputs must satisfy."""
     InferGraph: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.InferGraphRequest, _shape_service_pb2.InferGraphResponse]
     """Infers every value of a graph, and what its inputs must satisfy."""
+    InferOnnx: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.InferOnnxRequest, _shape_service_pb2.InferOnnxResponse]
+    """Infers every value in the main graph of an ONNX model, and what its inputs must satisfy."""
+    Ask: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.AskRequest, _shape_service_pb2.AskResponse]
+    """Says whether conditions follow from what an inference found."""
     Decompose: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.DecomposeRequest, _shape_service_pb2.DecomposeResponse]
     """Rewrites a graph in primitive ops, keeping its symbols."""
 
@@ -49,7 +54,8 @@ class ShapeServiceAsyncStub(ShapeServiceStub):
     """Gives the symbolic shapes of ops, from the rules that also check their execution.
 
     Errors carry the same details as OpService's. A call that can never run is INVALID_ARGUMENT.
-    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER.
+    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER. In a
+    graph or a model, such outputs have an unknown rank instead, and a diagnostic says why.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -57,6 +63,10 @@ class ShapeServiceAsyncStub(ShapeServiceStub):
     """Infers the outputs of one op, and what its inputs must satisfy."""
     InferGraph: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.InferGraphRequest, _shape_service_pb2.InferGraphResponse]  # type: ignore[assignment]
     """Infers every value of a graph, and what its inputs must satisfy."""
+    InferOnnx: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.InferOnnxRequest, _shape_service_pb2.InferOnnxResponse]  # type: ignore[assignment]
+    """Infers every value in the main graph of an ONNX model, and what its inputs must satisfy."""
+    Ask: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.AskRequest, _shape_service_pb2.AskResponse]  # type: ignore[assignment]
+    """Says whether conditions follow from what an inference found."""
     Decompose: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.DecomposeRequest, _shape_service_pb2.DecomposeResponse]  # type: ignore[assignment]
     """Rewrites a graph in primitive ops, keeping its symbols."""
 
@@ -64,7 +74,8 @@ class ShapeServiceServicer(metaclass=_abc_1.ABCMeta):
     """Gives the symbolic shapes of ops, from the rules that also check their execution.
 
     Errors carry the same details as OpService's. A call that can never run is INVALID_ARGUMENT.
-    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER.
+    One whose outputs cannot be described is FAILED_PRECONDITION, with the reason CANNOT_INFER. In a
+    graph or a model, such outputs have an unknown rank instead, and a diagnostic says why.
     """
 
     @_abc_1.abstractmethod
@@ -82,6 +93,22 @@ class ShapeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_shape_service_pb2.InferGraphResponse, _abc.Awaitable[_shape_service_pb2.InferGraphResponse]]:
         """Infers every value of a graph, and what its inputs must satisfy."""
+
+    @_abc_1.abstractmethod
+    def InferOnnx(
+        self,
+        request: _shape_service_pb2.InferOnnxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shape_service_pb2.InferOnnxResponse, _abc.Awaitable[_shape_service_pb2.InferOnnxResponse]]:
+        """Infers every value in the main graph of an ONNX model, and what its inputs must satisfy."""
+
+    @_abc_1.abstractmethod
+    def Ask(
+        self,
+        request: _shape_service_pb2.AskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shape_service_pb2.AskResponse, _abc.Awaitable[_shape_service_pb2.AskResponse]]:
+        """Says whether conditions follow from what an inference found."""
 
     @_abc_1.abstractmethod
     def Decompose(

@@ -47,6 +47,47 @@ class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.Val
     """IEEE 754 binary32."""
     DATA_TYPE_FLOAT64: _DataType.ValueType  # 10
     """IEEE 754 binary64."""
+    DATA_TYPE_UINT16: _DataType.ValueType  # 11
+    """No op takes those below. They appear only in the Specs that ShapeService gives.
+
+    An unsigned 16-bit integer.
+    """
+    DATA_TYPE_UINT32: _DataType.ValueType  # 12
+    """An unsigned 32-bit integer."""
+    DATA_TYPE_UINT64: _DataType.ValueType  # 13
+    """An unsigned 64-bit integer."""
+    DATA_TYPE_COMPLEX64: _DataType.ValueType  # 14
+    """Two binary32s."""
+    DATA_TYPE_COMPLEX128: _DataType.ValueType  # 15
+    """Two binary64s."""
+    DATA_TYPE_FLOAT8_E4M3FN: _DataType.ValueType  # 16
+    """As in ONNX."""
+    DATA_TYPE_FLOAT8_E4M3FNUZ: _DataType.ValueType  # 17
+    """As in ONNX."""
+    DATA_TYPE_FLOAT8_E5M2: _DataType.ValueType  # 18
+    """As in ONNX."""
+    DATA_TYPE_FLOAT8_E5M2FNUZ: _DataType.ValueType  # 19
+    """As in ONNX."""
+    DATA_TYPE_FLOAT8_E8M0FNU: _DataType.ValueType  # 20
+    """As in ONNX."""
+    DATA_TYPE_FLOAT6_E2M3FN: _DataType.ValueType  # 21
+    """As in ONNX."""
+    DATA_TYPE_FLOAT6_E3M2FN: _DataType.ValueType  # 22
+    """As in ONNX."""
+    DATA_TYPE_FLOAT4_E2M1FN: _DataType.ValueType  # 23
+    """As in ONNX."""
+    DATA_TYPE_INT4: _DataType.ValueType  # 24
+    """As in ONNX."""
+    DATA_TYPE_UINT4: _DataType.ValueType  # 25
+    """As in ONNX."""
+    DATA_TYPE_INT2: _DataType.ValueType  # 26
+    """As in ONNX."""
+    DATA_TYPE_UINT2: _DataType.ValueType  # 27
+    """As in ONNX."""
+    DATA_TYPE_STRING: _DataType.ValueType  # 28
+    """Text."""
+    DATA_TYPE_UNKNOWN: _DataType.ValueType  # 29
+    """Not known, or not a tensor."""
 
 class DataType(_DataType, metaclass=_DataTypeEnumTypeWrapper):
     """The type of a tensor's elements."""
@@ -73,6 +114,47 @@ DATA_TYPE_FLOAT32: DataType.ValueType  # 9
 """IEEE 754 binary32."""
 DATA_TYPE_FLOAT64: DataType.ValueType  # 10
 """IEEE 754 binary64."""
+DATA_TYPE_UINT16: DataType.ValueType  # 11
+"""No op takes those below. They appear only in the Specs that ShapeService gives.
+
+An unsigned 16-bit integer.
+"""
+DATA_TYPE_UINT32: DataType.ValueType  # 12
+"""An unsigned 32-bit integer."""
+DATA_TYPE_UINT64: DataType.ValueType  # 13
+"""An unsigned 64-bit integer."""
+DATA_TYPE_COMPLEX64: DataType.ValueType  # 14
+"""Two binary32s."""
+DATA_TYPE_COMPLEX128: DataType.ValueType  # 15
+"""Two binary64s."""
+DATA_TYPE_FLOAT8_E4M3FN: DataType.ValueType  # 16
+"""As in ONNX."""
+DATA_TYPE_FLOAT8_E4M3FNUZ: DataType.ValueType  # 17
+"""As in ONNX."""
+DATA_TYPE_FLOAT8_E5M2: DataType.ValueType  # 18
+"""As in ONNX."""
+DATA_TYPE_FLOAT8_E5M2FNUZ: DataType.ValueType  # 19
+"""As in ONNX."""
+DATA_TYPE_FLOAT8_E8M0FNU: DataType.ValueType  # 20
+"""As in ONNX."""
+DATA_TYPE_FLOAT6_E2M3FN: DataType.ValueType  # 21
+"""As in ONNX."""
+DATA_TYPE_FLOAT6_E3M2FN: DataType.ValueType  # 22
+"""As in ONNX."""
+DATA_TYPE_FLOAT4_E2M1FN: DataType.ValueType  # 23
+"""As in ONNX."""
+DATA_TYPE_INT4: DataType.ValueType  # 24
+"""As in ONNX."""
+DATA_TYPE_UINT4: DataType.ValueType  # 25
+"""As in ONNX."""
+DATA_TYPE_INT2: DataType.ValueType  # 26
+"""As in ONNX."""
+DATA_TYPE_UINT2: DataType.ValueType  # 27
+"""As in ONNX."""
+DATA_TYPE_STRING: DataType.ValueType  # 28
+"""Text."""
+DATA_TYPE_UNKNOWN: DataType.ValueType  # 29
+"""Not known, or not a tensor."""
 Global___DataType: _TypeAlias = DataType  # noqa: Y015
 
 @_typing.final

@@ -1,0 +1,27 @@
+"""Writes a file whole, or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from opwire_ops.errors import InvalidArgument
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """An empty file to write, which takes the place and the permissions of `path` on success."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".opwire-{secrets.token_hex(6)}.partial")
+    try:
+        partial.touch(exist_ok=False)
+        mode = (target if target.exists() else partial).stat().st_mode
+        yield partial
+        partial.chmod(mode)
+        partial.replace(target)
+    except OSError as error:
+        raise InvalidArgument(f"cannot write {path}: {error}.", "BAD_FILE") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()

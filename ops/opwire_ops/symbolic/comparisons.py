@@ -1,0 +1,159 @@
+"""Rewrites a comparison as plainer ones: ``min(N, 512) == N`` is ``N <= 512``."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from opwire_ops.symbolic import dims
+from opwire_ops.symbolic.conditions import (
+    Comparison,
+    Condition,
+    all_of,
+    any_of,
+    at_least,
+    equal,
+    join,
+)
+from opwire_ops.symbolic.dims import Atom, Dim, Expr
+from opwire_ops.symbolic.knowledge import Knowledge
+from opwire_ops.symbolic.prover import is_not_negative
+
+# Gives sizes of which one is 0 exactly when the polynomial is, or None if it knows no better.
+Roots = Callable[[Expr], Sequence[Dim] | None]
+
+_MAX_OPERATIONS = 4  # Each one that is split multiplies the cases.
+_MAX_PERIOD = 256
+
+
+def _operations(dim: Expr) -> list[Atom]:
+    return list(dict.fromkeys(atom for monomial in dim.terms for atom in monomial if atom.operands))
+
+
+def _alone(dim: Expr, *operators: str) -> tuple[Atom, int, Dim] | None:
+    """An atom, a number and the rest, such that `dim` is ``number * atom + rest``."""
+    if (
+        sum(len(atom.operands) - 1 for atom in {*dims.atoms(dim)} if atom.operands)
+        > _MAX_OPERATIONS
+    ):
+        return None
+    for atom in _operations(dim):
+        if atom.operator in operators:
+            factor, rest = dims.split(dim, atom)
+            if isinstance(factor, int):
+                return atom, factor, rest
+    return None
+
+
+def plainer_inequality(dim: Expr, known: Knowledge) -> Condition | None:
+    """Another way to say ``dim >= 0``, if there is a better one."""
+    if found := _alone(dim, "min", "max"):
+        atom, c, rest = found
+        cases = (at_least(c * operand + rest, 0) for operand in atom.operands)
+        return join("or" if (atom.operator == "max") == (c > 0) else "and", cases)
+    if (found := _alone(dim, "//")) and len(_operations(dim)) == 1:
+        atom, c, rest = found
+        a, k = atom.operands
+        if abs(c) == 1 and isinstance(k, int):
+            return at_least(a, -k * rest) if c > 0 else at_least(k * rest + k - 1, a)
+    if (lead := dims.leading_atom(dim)) and lead.operator == "broadcast" and dim.constant == -1:
+        if all(is_not_negative(operand, known) for operand in lead.operands):
+            return all_of(*(at_least(operand, 1) for operand in lead.operands))
+    for least in (0, 1):
+        whole = dim + least
+        assert isinstance(whole, Expr)
+        for atom in dims.common_atoms(whole):
+            factor, other = dims.of_atoms(atom), dims.split(whole, atom)[0]
+            if isinstance(other, Expr) and is_not_negative(factor - 1 + least, known):
+                return all_of(at_least(factor, 1), at_least(other, least))
+    return None
+
+
+def plainer_equation(dim: Expr, known: Knowledge, roots: Roots | None) -> Condition | None:
+    """Another way to say ``dim == 0``, if there is a better one."""
+    for atom in dims.common_atoms(dim):
+        if isinstance(other := dims.split(dim, atom)[0], Expr):
+            return any_of(equal(dims.of_atoms(atom), 0), equal(other, 0))
+    for rewrite in (_as_remainder, _by_period, _by_broadcast):
+        if dim.depth and (plainer := rewrite(dim)) is not None:
+            return plainer
+    if found := _alone(dim, "min", "max"):
+        for signed in (dim, -dim):
+            if is_not_negative(signed, known):
+                return at_least(0, signed)
+        atom, c, rest = found
+        sign = 1 if atom.operator == "max" else -1
+        return any_of(
+            *(
+                all_of(
+                    equal(c * x + rest, 0), *(at_least(sign * x, sign * y) for y in atom.operands)
+                )
+                for x in atom.operands
+            )
+        )
+    if (lead := dims.leading_atom(dim)) and lead.operator == "//":
+        if isinstance(lead.operands[1], int):
+            return all_of(at_least(dim, 0), at_least(0, dim))
+    if roots and any(len(monomial) > 1 for monomial in dim.terms):
+        if (factors := roots(dim)) is not None:
+            return any_of(*(equal(factor, 0) for factor in factors))
+    return None
+
+
+def _as_remainder(dim: Expr) -> Condition | None:
+    """``2 * (H // 2) == H`` is ``H % 2 == 0``."""
+    for atom in _operations(dim):
+        if atom.operator == "//":
+            (a, k), (factor, rest) = atom.operands, dims.split(dim, atom)
+            times = dims.exact_quotient(factor, k)
+            if times is None and factor in (k, -k):
+                times = 1 if factor == k else -1
+            if times is not None and isinstance(left := times * a + rest, int):
+                return equal(times * (a % k), left)
+    return None
+
+
+def _by_broadcast(dim: Expr) -> Condition | None:
+    if not (found := _alone(dim, "broadcast")) or abs(found[1]) != 1:
+        return None
+    atom, c, rest = found
+    size = -c * rest
+    if size != 1 and size not in atom.operands:
+        return None
+    return all_of(*(any_of(equal(x, 1), equal(x, size)) for x in atom.operands))
+
+
+def _period(dim: Expr) -> int | None:
+    """A step in its one symbol that always changes `dim` by the same amount."""
+    period = 1
+    for atom, *others in dim.terms:
+        if others or (atom.operands and atom.operator not in ("//", "%")):
+            return None
+        if atom.operands:
+            a, k = atom.operands
+            if isinstance(k, Expr) or isinstance(a, int) or (inner := _period(a)) is None:
+                return None
+            period = math.lcm(period, inner * k)
+    return period if period <= _MAX_PERIOD else None
+
+
+@dims.remembered
+def _by_period(dim: Expr) -> Condition | None:
+    """An equation that repeats, as the remainders that meet it. Skip connections give these."""
+    if len(dim.symbols) != 1 or (period := _period(dim)) is None:
+        return None
+    [name] = dim.symbols
+    values = [dims.value_of(dim, {name: n}) for n in range(period + 1)]
+    if values[0] != values.pop():
+        return None
+    met = [value == 0 for value in values]
+    period = next(p for p in range(1, period + 1) if met == met[p:] + met[:p])
+    count = sum(met[:period])
+    starts = [n for n in range(period) if met[n] and not met[n - 1]]
+    if len(starts) != 1:
+        return None if starts else met[0]
+    x = dims.symbol(name)
+    plainer = (
+        equal(x % period, starts[0])
+        if count == 1
+        else at_least(count - 1, (x - starts[0]) % period)
+    )
+    return None if plainer == Comparison("==", dim) else plainer

@@ -1,0 +1,154 @@
+"""Shortens a size by what is known about its symbols."""
+
+import math
+from collections.abc import Callable
+
+from opwire_ops.symbolic import dims
+from opwire_ops.symbolic.dims import Atom, Dim, Expr
+from opwire_ops.symbolic.knowledge import Knowledge
+from opwire_ops.symbolic.prover import is_not_negative
+
+_MAX_COMPARED = 8
+
+
+class Simplifier:
+    """`gives_way(a, b)` says whether `b` must be 1 when `a` is."""
+
+    def __init__(self, known: Knowledge, gives_way: Callable[[Dim, Dim], bool]) -> None:
+        self._known, self._gives_way = known, gives_way
+
+    def __call__(self, dim: Dim) -> Dim:
+        if isinstance(dim, int):
+            return dim
+        conclusions = self._known.conclusions
+        if (short := conclusions.get(dim.key)) is None:
+            conclusions[dim.key] = dim  # Ends any cycle of replacements.
+            try:
+                short = conclusions[dim.key] = self._polynomial(dim)
+            except dims.TooComplex:
+                return dim
+            except BaseException:
+                del conclusions[dim.key]
+                raise
+        return short  # type: ignore[no-any-return]
+
+    def _polynomial(self, dim: Expr) -> Dim:
+        if (atom := dims.leading_atom(dim)) and not dim.constant:
+            return self._atom(atom)
+        parts = {atom: self(dims.of_atoms(atom)) for monomial in dim.terms for atom in monomial}
+        same = all(part == dims.of_atoms(atom) for atom, part in parts.items())
+        short = dim if same else dims.rebuilt(dim, parts.__getitem__)
+        if isinstance(short, Expr) and short.depth:
+            for rewrite in (self._divisions_undone, self._rounded, self._extreme_spread):
+                if (shorter := rewrite(short)) is not None:
+                    return self(shorter)
+        return short
+
+    def _atom(self, atom: Atom) -> Dim:
+        if atom.name:
+            return self._replaced(dims.of_atoms(atom))
+        operands = [*map(self, atom.operands)]
+        if atom.operator in ("//", "%"):
+            short = self._division(atom.operator, *operands)
+        elif atom.operator == "broadcast":
+            short = self._broadcast(operands)
+        else:
+            short = self._extreme(atom.operator, operands)
+        return self._replaced(short) if short == dims.of_atoms(atom) else self(short)
+
+    def _replaced(self, alone: Dim) -> Dim:
+        low, high = self._known.interval(alone)
+        if low == high:
+            return int(low)
+        table, value = self._known.replacements, alone
+        for _ in range(len(table)):  # A loop, since a chain of equal names can be long.
+            if (atom := dims.leading_atom(value)) is None or atom not in table:
+                break
+            value = table[atom] + (value - dims.of_atoms(atom))
+        return value if value is alone else self(value)
+
+    def _division(self, operator: str, a: Dim, b: Dim) -> Dim:
+        if isinstance(b, Expr):
+            if (quotient := dims.exact_quotient(a, b)) is not None or a == b:
+                return 0 if operator == "%" else 1 if quotient is None else quotient
+            for whole in (0, -1):
+                if self._at_least(a, whole * b) and self._at_least((whole + 1) * b, a + 1):
+                    return a - whole * b if operator == "%" else whole
+        elif b > 0 and isinstance(a, Expr):
+            modulus, remainder = self._known.congruence(a)
+            if modulus % b == 0 and operator == "%":
+                return remainder % b
+            low, high = self._known.interval(a)
+            if high - low < b and low // b == high // b:
+                return a - b * int(low // b) if operator == "%" else int(low // b)
+            if operator == "//" and (step := math.gcd(modulus, b)) > 1:
+                # Of the constants that give the same quotient, take the least.
+                return (a - min(remainder % step, a.constant % b)) // b
+        return dims.OPERATIONS[operator](a, b)
+
+    def _at_least(self, a: Dim, b: Dim) -> bool:
+        return is_not_negative(a - b, self._known)
+
+    def _extreme(self, operator: str, operands: list[Dim]) -> Dim:
+        kept, sign = list(dict.fromkeys(operands)), 1 if operator == "max" else -1
+        for dim in list(kept) if len(kept) <= _MAX_COMPARED else ():
+            if any(other is not dim and self._at_least(sign * other, sign * dim) for other in kept):
+                kept.remove(dim)
+        return kept[0] if len(kept) == 1 else dims.OPERATIONS[operator](*kept)
+
+    def _broadcast(self, operands: list[Dim]) -> Dim:
+        kept = list(dims.operands_of(dims.broadcast(*operands), "broadcast"))
+        if len(kept) == 1 or len(kept) > _MAX_COMPARED:
+            return dims.broadcast(*kept)
+        for dim in sorted(kept, key=length, reverse=True):
+            if any(other is not dim and self._gives_way(other, dim) for other in kept):
+                kept.remove(dim)
+        return dims.broadcast(*kept)
+
+    def _divisions_undone(self, dim: Expr) -> Dim | None:
+        """``2 * (H // 2)`` is ``H`` if that is even, and ``2 * (H // 2) + H % 2`` always is."""
+        for monomial, c in dim.terms.items():
+            for atom in monomial:
+                if atom.operator != "//":
+                    continue
+                a, k = atom.operands
+                factor, rest = dims.split(dim, atom)
+                left = self(a % k)
+                if (times := dims.exact_quotient(factor, k)) is not None:
+                    undone = times * (a - left) + rest
+                    if isinstance(left, int) or length(undone) < length(dim):
+                        return undone
+                elif isinstance(k, int) and left == 0 and (common := math.gcd(c, k)) > 1:
+                    if (times := dims.exact_quotient(factor, common)) is not None:
+                        return times * (a // (k // common)) + rest
+        return None
+
+    def _rounded(self, dim: Expr) -> Dim | None:
+        """``H + -H % 4``, which pads to a multiple, is ``4 * ((H + 3) // 4)``."""
+        for (atom, *others), c in dim.terms.items():
+            if atom.operator == "%" and not others and abs(c) == 1:
+                (a, k), rest = atom.operands, dims.split(dim, atom)[1]
+                if isinstance(rest, Expr) and isinstance(k, int):
+                    if isinstance(offset := (a + c * rest) % k, int):
+                        return c * (offset - k * ((offset - c * rest) // k))
+        return None
+
+    def _extreme_spread(self, dim: Expr) -> Dim | None:
+        """``max(0, N - 5) + 5`` is ``max(5, N)``."""
+        for (atom, *others), c in dim.terms.items():
+            if not others and atom.operator in ("min", "max"):
+                rest = dim - c * dims.of_atoms(atom)
+                pick = dims.maximum if (atom.operator == "max") == (c > 0) else dims.minimum
+                spread = pick(*(c * operand + rest for operand in atom.operands))
+                if length(spread) < length(dim):
+                    return spread
+        return None
+
+
+@dims.remembered
+def length(dim: Dim) -> int:
+    """The number of operands in the text of `dim`."""
+    if isinstance(dim, int):
+        return 1
+    inside = sum(sum(map(length, atom.operands)) or 1 for m in dim.terms for atom in m)
+    return inside + sum(abs(c) != 1 for c in dim.terms.values()) + bool(dim.constant)

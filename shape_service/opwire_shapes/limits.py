@@ -1,0 +1,43 @@
+"""Caps on what one request may ask for. Each is far above any real model."""
+
+import time
+from collections.abc import Callable
+
+from opwire_ops.errors import DeadlineExceeded, InvalidArgument
+
+MAX_NODES = 1_000_000  # Those of a function or a loop body count each time that they are visited.
+MAX_NESTING = 24  # Of subgraphs and function calls.
+MAX_LISTED = 1024  # Of a request's facts, rules, questions or bound sizes.
+MAX_SECONDS = 120.0
+
+
+def too_large(what: str, cap: int) -> InvalidArgument:
+    return InvalidArgument(f"the limit on {what} is {cap:,}.", "LIMIT_EXCEEDED")
+
+
+def check_count(count: int, what: str, cap: int = MAX_LISTED) -> None:
+    if count > cap:
+        raise too_large(what, cap)
+
+
+class Budget:
+    """Ends a request that is past a cap. `interrupt` raises if nobody wants the answer any more."""
+
+    def __init__(
+        self, interrupt: Callable[[], None] = lambda: None, seconds: float = MAX_SECONDS
+    ) -> None:
+        self._interrupt, self._seconds = interrupt, seconds
+        self._due = time.monotonic()
+        self._deadline = self._due + seconds
+        self._nodes = 0
+
+    def spend(self, nodes: int) -> None:
+        self._nodes += nodes
+        check_count(self._nodes, "nodes, with functions and loops expanded,", MAX_NODES)
+
+    def check(self) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + 0.02
+            self._interrupt()
+            if now >= self._deadline:
+                raise DeadlineExceeded(f"shape inference stops after {self._seconds:g} s.")

@@ -1,0 +1,58 @@
+"""Inferred shapes as ONNX's own `value_info`."""
+
+from onnx import GraphProto, ModelProto, TypeProto
+
+from opwire_ops import dtypes
+from opwire_ops.inference import Inference
+from opwire_ops.spec import Spec
+from opwire_shapes.onnx.decoding import CODES
+
+
+def annotations_for(model: ModelProto, inference: Inference) -> GraphProto:
+    """A graph with just the `value_info` and `output` that should replace the model's.
+
+    What the model declares is kept wherever the inference says nothing.
+    """
+    labels = {symbol.name: symbol.label for symbol in inference.symbols if symbol.label}
+    types: dict[int, TypeProto | None] = {}
+
+    def inferred(name: str, declared: TypeProto | None) -> TypeProto | None:
+        spec = inference.values[name]
+        if spec.dims is None and declared is not None and declared.ByteSize():
+            return declared
+        if id(spec) not in types:
+            types[id(spec)] = _type_of(spec, labels)
+        return types[id(spec)] or declared
+
+    graph, annotated = model.graph, GraphProto()
+    for output in graph.output:
+        annotated.output.append(output)
+        if (kind := inferred(output.name, output.type)) is not None:
+            annotated.output[-1].type.CopyFrom(kind)
+    declared = {each.name: each for each in graph.value_info}
+    outputs = {"", *(each.name for each in graph.output)}
+    for name in (name for node in graph.node for name in node.output if name not in outputs):
+        old = declared.pop(name, None)
+        if (kind := inferred(name, None if old is None else old.type)) is not None:
+            info = annotated.value_info.add(name=name)
+            if old is not None:
+                info.CopyFrom(old)
+            info.type.CopyFrom(kind)
+    weights = {each.name for each in graph.initializer}
+    annotated.value_info.extend(each for name, each in declared.items() if name in weights)
+    return annotated
+
+
+def _type_of(spec: Spec, labels: dict[str, str]) -> TypeProto | None:
+    if spec.dtype == dtypes.UNKNOWN:
+        return None
+    kind = TypeProto()
+    kind.tensor_type.elem_type = CODES[spec.dtype]
+    if spec.dims is not None:
+        kind.tensor_type.shape.SetInParent()
+    for dim in spec.dims or ():
+        if isinstance(dim, int):
+            kind.tensor_type.shape.dim.add(dim_value=dim)
+        else:
+            kind.tensor_type.shape.dim.add(dim_param=labels.get(text := str(dim), text))
+    return kind

@@ -1,0 +1,31 @@
+"""Importing this package registers every rule."""
+
+from opwire_shapes.onnx.rules import (
+    attention,
+    creation,
+    elementwise,
+    indexing,
+    layout,
+    linalg,
+    reductions,
+    sequences,
+    shaping,
+    signals,
+    vision,
+    windows,
+)
+
+__all__ = [
+    "attention",
+    "creation",
+    "elementwise",
+    "indexing",
+    "layout",
+    "linalg",
+    "reductions",
+    "sequences",
+    "shaping",
+    "signals",
+    "vision",
+    "windows",
+]

@@ -1,0 +1,141 @@
+"""Sequences and optionals. They are followed only for the tensors that come out of them."""
+
+from collections.abc import Sequence
+
+from opwire_ops import dtypes
+from opwire_ops.catalog.indexing import with_dim
+from opwire_ops.catalog.layout import concat_shape, stack_shape
+from opwire_ops.errors import CannotInfer
+from opwire_ops.spec import MAX_VALUES, Spec
+from opwire_ops.symbolic import Dim, at_least, equal, minimum
+from opwire_shapes.cells import is_dim
+from opwire_shapes.context import Context
+from opwire_shapes.onnx.decoding import dtype_of
+from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.tensors import UNKNOWN, Series, bare
+
+
+def _common(specs: Sequence[Spec | None]) -> Spec | None:
+    found = list(dict.fromkeys(bare(spec) for spec in specs if spec))
+    return Spec.unranked(found[0].dtype) if len(found) > 1 else found[0] if found else None
+
+
+def _listing(items: Sequence[Spec]) -> Series:
+    return Series.holding(
+        len(items), _common(items), tuple(items) if len(items) <= MAX_VALUES else None
+    )
+
+
+def _series(spec: Spec) -> Series:
+    if not isinstance(spec, Series):
+        raise CannotInfer("the sequence is unknown.")
+    return spec
+
+
+def _position(
+    ctx: Context, series: Series, given: Spec | None, default: int, spare: int = 0
+) -> int | None:
+    """A constant position in a sequence whose items are listed."""
+    cell = ctx.cell(given, "position") if given else default
+    if is_dim(cell) and (given or not spare):
+        requirement = f"position {cell} must lie in a sequence of {series.length}"
+        ctx.require(at_least(series.length - 1 + spare, cell), requirement)
+        ctx.require(at_least(cell, -series.length), requirement)
+    return cell if isinstance(cell, int) and series.items is not None else None
+
+
+@rule("SequenceEmpty")
+def empty(ctx: Context, *, dtype: int = 1) -> Result:
+    return Series.holding(0, None, ()) if dtype_of(dtype) != dtypes.UNKNOWN else UNKNOWN
+
+
+@rule("SequenceConstruct", takes_unranked=True)
+def construct(ctx: Context, *items: Spec) -> Result:
+    return _listing(items)
+
+
+@rule("SequenceInsert", takes_unranked=True)
+def insert(ctx: Context, sequence: Spec, item: Spec, position: Spec | None = None) -> Result:
+    series = _series(sequence)
+    if (at := _position(ctx, series, position, MAX_VALUES, spare=1)) is None:
+        return Series.holding(series.length + 1, _common([series.element, item]))
+    items = list(series.items or ())
+    items.insert(at, item)
+    return _listing(items)
+
+
+@rule("SequenceErase", takes_unranked=True)
+def erase(ctx: Context, sequence: Spec, position: Spec | None = None) -> Result:
+    series = _series(sequence)
+    ctx.require(at_least(series.length, 1), "the sequence must not be empty")
+    if (at := _position(ctx, series, position, -1)) is None:
+        return Series.holding(series.length - 1, series.element)
+    items = list(series.items or ())
+    del items[at]
+    return _listing(items)
+
+
+@rule("SequenceAt", takes_unranked=True)
+def at(ctx: Context, sequence: Spec, position: Spec) -> Result:
+    series = _series(sequence)
+    if (place := _position(ctx, series, position, 0)) is not None and series.items:
+        return series.items[place]
+    return series.element or UNKNOWN
+
+
+@rule("SequenceLength", takes_unranked=True)
+def length(ctx: Context, sequence: Spec) -> Result:
+    return Spec.of((), "int64", (sequence.length,) if isinstance(sequence, Series) else None)
+
+
+@rule("SplitToSequence")
+def split(ctx: Context, x: Spec, given: Spec | None = None, *, axis: int, keepdims: int) -> Result:
+    size = x.shape[ctx.axis(axis, x.rank)]
+
+    def piece(*dims: Dim) -> Spec:
+        return Spec.of(with_dim(x.shape, axis, *dims), x.dtype)
+
+    if given is None:
+        return Series.holding(size, piece(*[1] * bool(keepdims)))
+    if given.rank:
+        if not given.is_concrete:
+            return Series.holding(given.count, Spec.unranked(x.dtype))
+        return _listing([piece(each) for each in ctx.shape_from(given, "split")])
+    step = ctx.size(ctx.cell(given, "split"), "the length of a piece")
+    ctx.require(at_least(step, 1), "split must be positive")
+    count = ctx.simplify((size + step - 1) // step)
+    if isinstance(count, int) and count <= MAX_VALUES:
+        return _listing([piece(ctx.simplify(minimum(step, size - n * step))) for n in range(count)])
+    is_even = ctx.proves(equal(size % step, 0))
+    return Series.holding(count, piece(step) if is_even else Spec.unranked(x.dtype))
+
+
+@rule("ConcatFromSequence", takes_unranked=True)
+def join(ctx: Context, sequence: Spec, *, axis: int, new_axis: int) -> Result:
+    series = _series(sequence)
+    ctx.require(at_least(series.length, 1), "the sequence must not be empty")
+    if series.items and all(item.dims is not None for item in series.items):
+        return (stack_shape if new_axis else concat_shape)(ctx, *series.items, axis=axis)
+    if (item := series.element or UNKNOWN).dims is None:
+        return item if type(item) is Spec else UNKNOWN
+    dims = list(item.dims)
+    if new_axis:
+        dims.insert(ctx.axis(axis, item.rank + 1), series.length)
+    else:
+        dims[ctx.axis(axis, item.rank)] *= series.length
+    return Spec.of(dims, item.dtype)
+
+
+@rule("Optional", takes_unranked=True)
+def optional(ctx: Context, x: Spec | None = None) -> Result:
+    return Series.holding(1, x or UNKNOWN, is_optional=True)
+
+
+@rule("OptionalGetElement", takes_unranked=True)
+def optional_element(ctx: Context, x: Spec) -> Result:
+    return (x.element or UNKNOWN) if isinstance(x, Series) and x.is_optional else x
+
+
+@rule("OptionalHasElement", takes_unranked=True)
+def optional_has_element(ctx: Context, x: Spec | None = None) -> Result:
+    return ()

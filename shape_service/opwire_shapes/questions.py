@@ -1,0 +1,139 @@
+"""Answers whether a condition follows from an inference's constraints."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from opwire_ops.dtypes import INT64_MAX
+from opwire_ops.errors import InvalidArgument, quote, suggestion
+from opwire_ops.inference import Answer, Symbol
+from opwire_ops.symbolic import Condition, Formula, at_least, dims, equal
+from opwire_ops.symbolic.conditions import holds, negated, parts_of
+from opwire_ops.symbolic.facts import Facts
+from opwire_shapes import constraints
+from opwire_shapes.limits import Budget, check_count
+
+_MAX_ENUMERATED = 20_000  # Bindings, if that is all there are.
+_MAX_GUESSES = 3000
+_MAX_DESCENTS = 24
+
+
+def _bounds(symbol: Symbol) -> Iterator[Condition]:
+    size = dims.symbol(symbol.name)
+    yield at_least(size, symbol.lower)
+    yield symbol.upper is None or at_least(symbol.upper, size)
+
+
+def answer(
+    symbols: Sequence[Symbol],
+    known: Sequence[Condition],
+    questions: Sequence[Condition],
+    budget: Budget | None = None,
+) -> list[Answer]:
+    check_count(len(questions), "questions")
+    budget, facts = budget or Budget(), constraints.facts_for(symbols)
+    names = dict.fromkeys(symbol.name for symbol in symbols)
+    premises = [*known, *(bound for symbol in symbols for bound in _bounds(symbol))]
+    for each in (*premises, *questions):
+        for name in each.symbols if isinstance(each, Formula) else ():
+            if name not in names:
+                raise InvalidArgument(f"there is no size {quote(name)}.{suggestion(name, names)}")
+    for premise in premises:
+        budget.check()
+        if not facts.learn(premise):
+            raise InvalidArgument(f"the constraints and bounds cannot all hold: {premise} fails.")
+    formulas = [each for each in premises if isinstance(each, Formula)]
+    return [_Search(facts, formulas, list(names), each, budget).answer() for each in questions]
+
+
+class _Search:
+    """Looks for a proof, and then for sizes that break the question."""
+
+    def __init__(
+        self,
+        facts: Facts,
+        premises: Sequence[Formula],
+        names: Sequence[str],
+        question: Condition,
+        budget: Budget,
+    ) -> None:
+        self._facts, self._names, self._budget = facts, names, budget
+        self._goals = [*premises, negated(question)]
+        self._random = random.Random(0)
+
+    def answer(self) -> Answer:
+        with self._facts.supposing(self._goals[-1]) as is_possible:
+            reduced = [self._facts.reduce(part) for part in self._parts()]
+            cases = [*self._parts(), *reduced]
+            if not is_possible or constraints.is_impossible(self._facts, cases, self._budget):
+                return Answer("yes")
+            ranges = [self._range(name) for name in self._names]
+            is_finite = all(high < INT64_MAX for _, high in ranges)
+            is_finite = is_finite and _count(ranges) <= _MAX_ENUMERATED
+            tried = self._all(ranges) if is_finite else self._some(ranges)
+            for binding in tried:
+                self._budget.check()
+                with suppress(ZeroDivisionError):
+                    if all(holds(goal, binding) for goal in self._goals):
+                        return Answer("no", binding)
+        return Answer("yes" if is_finite else "unknown")
+
+    def _parts(self) -> list[Formula]:
+        formulas = [goal for goal in reversed(self._goals) if isinstance(goal, Formula)]
+        return [part for goal in formulas for part in parts_of(goal, "and")]
+
+    def _range(self, name: str) -> tuple[int, int]:
+        low, high = self._facts.interval(dims.symbol(name))
+        return int(max(low, 0)), int(min(high, INT64_MAX))
+
+    def _all(self, ranges: Sequence[tuple[int, int]]) -> Iterator[dict[str, int]]:
+        for sizes in itertools.product(*(range(low, high + 1) for low, high in ranges)):
+            yield dict(zip(self._names, sizes))
+
+    def _some(self, ranges: Sequence[tuple[int, int]]) -> Iterator[dict[str, int]]:
+        for attempt in range(_MAX_DESCENTS):
+            with self._facts.supposing(True):
+                binding = self._descend(attempt)
+            if binding is not None:
+                yield binding
+        for guess in range(_MAX_GUESSES):
+            spread = 2 + guess // 40
+            sizes = (min(low + self._random.randrange(spread), high) for low, high in ranges)
+            yield dict(zip(self._names, sizes))
+
+    def _descend(self, attempt: int) -> dict[str, int] | None:
+        """Fix one size after another, letting the facts narrow those that are left."""
+        binding, names = {}, list(self._names)
+        if attempt > 1:
+            self._random.shuffle(names)
+        for name in names:
+            self._budget.check()
+            size = dims.symbol(name)
+            fitting = (
+                n for n in self._candidates(name, attempt) if self._facts.learn(equal(size, n))
+            )
+            if (found := next(fitting, None)) is None:
+                return None
+            binding[name] = found
+        return {name: binding[name] for name in self._names}
+
+    def _candidates(self, name: str, attempt: int) -> list[int]:
+        """The first attempt avoids empty tensors, which make a poor example."""
+        low, high = self._range(name)
+        modulus, remainder = self._facts.congruence(dims.symbol(name))
+        step = max(modulus, 1)
+        first = low + (remainder - low) % step
+        offsets = [0, 1, 2, 3, 4, 7, 8, 16, 33, 64, 1000, 2**20]
+        if attempt > 1:
+            offsets.insert(0, self._random.randrange(2 ** self._random.randrange(1, 10)))
+        elif not attempt and not first:
+            offsets.append(offsets.pop(0))
+        return [n for n in (*(first + step * offset for offset in offsets), high) if n <= high]
+
+
+def _count(ranges: Sequence[tuple[int, int]]) -> int:
+    count = 1
+    for low, high in ranges:
+        count = min(count * max(high - low + 1, 0), _MAX_ENUMERATED + 1)
+    return count
