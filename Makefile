@@ -10,7 +10,7 @@ CUDA ?= $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-sm
 PROTOC_VENV := .venv-protoc
 PROTOC := grpcio-tools==1.81.1 mypy-protobuf==5.1.0
 
-.PHONY: demo test test-kernels test-slow bench lint format generate clean
+.PHONY: demo test test-kernels test-models test-slow bench lint format generate clean
 
 demo: $(VENV)/.base  ## Compute and decode a real CTC batch on a private server
 	$(BIN)/python examples/speech.py
@@ -21,13 +21,17 @@ test: $(VENV)/.test  ## Run the tests
 test-kernels: $(VENV)/.test  ## Run every table and generator on the compiled kernels
 	$(BIN)/python -m pytest --numprocesses 2 -m sweep
 
+test-models: $(VENV)/.test $(VENV)/.models  ## Download three published models, and check their shapes
+	$(BIN)/python -m pytest --numprocesses 2 -m models
+
 test-slow: $(VENV)/.test  ## Install from a wheel and from git, and move more than 2 GiB
 	$(BIN)/python -m pytest -m slow
 
-bench: $(VENV)/.bench  ## Time the kernels beside torch and NumPy, the transport, and chains
+bench: $(VENV)/.bench  ## Time the kernels, the transport, chains and shape inference
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/chains.py
+	$(BIN)/python benchmarks/shapes.py
 
 lint: $(VENV)/.lint $(PROTOC_VENV)/.ready  ## Check style, types, layers, protos and stubs
 	$(BIN)/ruff check .
@@ -59,7 +63,7 @@ $(VENV)/.test: $(VENV)/.base
 	$(INSTALL) --editable '.[test$(addprefix $(COMMA),$(CUDA))]'
 	touch $@
 
-$(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.lint $(VENV)/.models $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable '.[$*]'
 	touch $@
 

@@ -28,7 +28,10 @@ def test_every_shape_is_exact_but_for_data(shapes, name, tmp_path):
         assert len(check_shapes(inference, arrays, binding)) == entry.get("open", 0)
 
     onnx.checker.check_model(out, full_check=True)
-    claims = {each.name: each.type.tensor_type for each in (*annotated.graph.value_info, *annotated.graph.output)}
+    claims = {
+        each.name: each.type.tensor_type
+        for each in (*annotated.graph.value_info, *annotated.graph.output)
+    }
     for tensor in arrays:
         dims = [d.dim_param or str(d.dim_value) for d in claims[tensor].shape.dim]
         assert dims == [*map(str, inference.values[tensor].dims)]
@@ -71,7 +74,10 @@ def test_the_contract_is_met_exactly_where_the_model_runs(shapes, name):
 
 
 def test_a_fact_ties_the_mask_to_the_cache(shapes):
-    path, facts = path_of(BY_NAME["llama_ts"]), ["total == past + seq", "1 <= seq <= 32", "batch >= 1"]
+    path, facts = (
+        path_of(BY_NAME["llama_ts"]),
+        ["total == past + seq", "1 <= seq <= 32", "batch >= 1"],
+    )
     inference = shapes.infer_onnx(path, facts)
     assert inference == shapes.infer_onnx(path, facts[::-1])
     assert inference.values["attention_mask"] == ow.Spec(["batch", "past + seq"], "int64")
@@ -82,7 +88,9 @@ def test_a_fact_ties_the_mask_to_the_cache(shapes):
 def test_strided_convolutions_have_short_sizes(shapes):
     path = path_of(BY_NAME["resnet_ts"])
     assert "(height + 15) // 16" in str(shapes.infer_onnx(path).values)
-    assert "+ 15" not in str(shapes.infer_onnx(path, ["height % 16 == 0", "width % 32 == 0"]).values)
+    assert "+ 15" not in str(
+        shapes.infer_onnx(path, ["height % 16 == 0", "width % 32 == 0"]).values
+    )
 
 
 def test_a_size_past_the_contract_is_explained(shapes):

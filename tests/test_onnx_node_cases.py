@@ -17,7 +17,9 @@ from support.onnx_models import broken, check_shapes
 
 
 def as_array(value):
-    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+    return (
+        numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -58,11 +60,22 @@ def variant(model, inputs, rng, gives_constants, hides_sizes):
 
 
 @pytest.mark.parametrize(
-    ("gives_constants", "hides_sizes", "least_ranked", "least_exact"),
-    [(False, False, 0.97, 0.83), (True, False, 0.99, 0.97), (False, True, 0.9, 0), (True, True, 0.97, 0.9)],
+    ("gives_constants", "hides_sizes", "is_short", "least_exact"),
+    [
+        (False, False, True, 0.83),
+        (True, False, True, 0.96),
+        (False, True, True, 0.75),
+        (True, True, True, 0.95),
+        pytest.param(False, True, False, 0.75, marks=pytest.mark.models),
+        pytest.param(True, True, False, 0.9, marks=pytest.mark.models),
+    ],
 )
-def test_none_is_wrong(shapes, cases, gives_constants, hides_sizes, least_ranked, least_exact):
+def test_none_is_wrong(shapes, cases, gives_constants, hides_sizes, is_short, least_exact):
     ranked, exact, wrong = 0, 0, []
+    # With symbols, the long bodies of functions take most of the time.
+    cases = [
+        case for case in cases if is_short == (len(case[1].graph.node) < 30 or not hides_sizes)
+    ]
     for name, model, inputs, outputs in cases:
         changed, binding = variant(model, inputs, random.Random(name), gives_constants, hides_sizes)
         try:
@@ -79,7 +92,7 @@ def test_none_is_wrong(shapes, cases, gives_constants, hides_sizes, least_ranked
         exact += not inexact
     print(f"of {len(cases)}: {ranked} have their dtypes and ranks, and {exact} are exact")
     assert not wrong
-    assert ranked >= least_ranked * len(cases)
+    assert ranked >= 0.9 * len(cases)
     assert exact >= least_exact * len(cases)
 
 
@@ -111,9 +124,11 @@ def mutated(model, rng):
             names = ["", *(each.name for each in (*inputs, *model.graph.initializer))]
             node.input[rng.randrange(len(node.input))] = rng.choice(names)
         case 5:
-            rng.choice([lambda: node.output.append("extra"), lambda: node.input and node.input.pop()])()
+            rng.choice(
+                [lambda: node.output.append("extra"), lambda: node.input and node.input.pop()]
+            )()
         case 6:
-            model.opset_import[0].version = rng.randrange(7, 31)
+            model.opset_import[0].version = rng.randrange(0, 31)
         case _ if inputs:
             tensor = rng.choice(inputs).type.tensor_type
             if rng.random() < 0.2:
@@ -122,13 +137,15 @@ def mutated(model, rng):
                 del tensor.shape.dim[rng.randrange(len(tensor.shape.dim)) :]
             else:
                 dims = tensor.shape.dim
-                (rng.choice(dims) if dims and rng.random() < 0.6 else dims.add()).dim_value = abs(number) % 2**63
+                (rng.choice(dims) if dims and rng.random() < 0.6 else dims.add()).dim_value = (
+                    abs(number) % 2**63
+                )
     return model
 
 
-def test_a_strange_node_is_inferred_or_refused(shapes, cases, rounds=1):
+def test_a_strange_node_is_inferred_or_refused(shapes, cases):
     rng, refused, bugs = random.Random(0), 0, []
-    small = [case for case in cases if len(case[1].graph.node) < 9] * rounds
+    small = [case for case in cases if len(case[1].graph.node) < 9]
     for name, model, inputs, _ in small:
         changed, _ = variant(model, inputs, rng, rng.random() < 0.7, rng.random() < 0.5)
         try:

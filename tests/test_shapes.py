@@ -137,7 +137,7 @@ INNER = {"axes": [0], "starts": [1], "ends": [-1]}
         ("one_hot", [Spec([], "int64"), Spec([], "int64", ["K - 2"])], {}, ["K - 2"], ["K >= 2"]),
         ("split", [f32("N")], {"sections": [-1, 4]}, ["N - 4"], ["N >= 4"]),
         ("pad", [f32("N - 1")], {"paddings": [1, 0]}, ["N"], ["N >= 1"]),
-        ("pad", [f32("N // M")], {"paddings": [0, 0]}, ["N // M"], ["M != 0"]),
+        ("pad", [f32("N // M")], {"paddings": [0, 0]}, ["N // M"], ["M >= 1"]),
         ("slice", [f32("N")], INNER, ["max(0, N - 2)"], []),
         ("slice", [f32("N")], {**INNER, "starts": [0], "ends": [2**63 - 1]}, ["N"], []),
         ("slice", [f32("N")], {**INNER, "starts": [0], "ends": ["K"]}, ["min(N, K)"], []),

@@ -11,7 +11,9 @@ import opwire as ow
 from opwire_ops.ledger import Ledger
 from opwire_ops.symbolic import parse_condition, parse_dim
 from opwire_ops.symbolic.dims import lowest
+from opwire_ops.symbolic.facts import Facts
 from opwire_protos.specs import decode_dim, encode_dim
+from opwire_shapes import algebra
 from support.expressions import evaluate
 
 BINDINGS = [{"A": a, "B": b} for a, b in itertools.product([0, 1, 2, 3, 7, 12], repeat=2)]
@@ -163,3 +165,81 @@ def test_random_text_is_read_or_refused():
             assert parse_dim(str(dim)) == dim
             read += 1
     assert read > 500
+
+
+def test_facts_keep_values_and_truth():
+    """Wherever the facts hold, so does all that is concluded from them."""
+    rng, decided, shortened, refused = random.Random(5), 0, 0, 0
+    grid = [{"A": a, "B": b} for a, b in itertools.product(range(13), repeat=2)]
+
+    def where_defined(text, bindings):
+        for binding in bindings:
+            with contextlib.suppress(ArithmeticError):
+                yield binding, evaluate(text, binding)
+
+    for _ in range(250):
+        texts = [random_condition(rng, rng.choice([1, 1, 2])) for _ in range(rng.randint(1, 3))]
+        texts += [
+            f"{rng.choice('AB')} % {rng.choice('2346')} == {rng.choice('001')}"
+        ] * rng.randrange(2)
+        if None in (conditions := [parsed(parse_condition, text) for text in texts]):
+            continue
+        solutions, facts = grid, Facts(algebra.roots)
+        for text in texts:
+            solutions = [binding for binding, truth in where_defined(text, solutions) if truth]
+        if not all(map(facts.learn, conditions)):
+            refused += 1
+            assert not solutions, texts
+            continue
+        for text in [random_dim(rng) for _ in range(4)] + [random_condition(rng) for _ in range(4)]:
+            is_dim = not any(sign in text for sign in "<=>")
+            if (given := parsed(parse_dim if is_dim else parse_condition, text)) is None:
+                continue
+            expected = list(where_defined(text, rng.sample(solutions, min(len(solutions), 12))))
+            if expected:
+                found = facts.resolve(given) if is_dim else facts.reduce(given)
+                shortened += len(str(found)) < len(str(given))
+                decided += isinstance(found, bool) and not isinstance(given, bool)
+                for binding, value in expected:
+                    assert [*where_defined(found, [binding])] == [(binding, value)], (
+                        texts,
+                        text,
+                        found,
+                    )
+    assert min(decided, shortened, refused) > 12
+
+
+@pytest.mark.parametrize(
+    ("known", "text", "short"),
+    [
+        ([], "8 * (H // 8) + H % 8", "H"),
+        ([], "H + (4 - H % 4) % 4", "4 * ((H + 3) // 4)"),
+        ([], "max(0, max(0, N - 1) - 1)", "max(0, N - 2)"),
+        ([], "max(0, N - 5) + 5", "max(5, N)"),
+        (["H % 32 == 0"], "(H + 31) // 32", "H // 32"),
+        (["H % 4 == 0"], "2 * (H // 4)", "H // 2"),
+        (["N <= 512"], "broadcast(N, min(N, 512))", "N"),
+        (["N >= 2"], "broadcast(N, M)", "N"),
+        (["total == past + seq"], "min(total, past + seq) - past", "seq"),
+        (["A <= B", "B <= C"], "max(A, C)", "C"),
+        (["A <= B", "B <= A"], "A - B", "0"),
+        (["N * N == 16"], "N", "4"),
+        (["N % 2 == 0", "N % 3 == 0"], "N % 6", "0"),
+        ([], "H // 2 + (H + 1) // 2 == H", "True"),
+        ([], "min(S, P) + max(S, P) == S + P", "True"),
+        ([], "N * N == 15", "False"),
+        ([], "N == 1 or min(N, 512) == 1 or min(N, 512) == N", "N <= 512"),
+        ([], "(H + 1) // 2 >= 3", "H >= 5"),
+        ([], "2 * ((H + 3) // 4) == (H + 1) // 2", "(H + 1) % 4 <= 1"),
+        (["B >= 1"], "B * T == B * (P + S)", "P + S == T"),
+        (["A >= 1"], "(A + B) * T == (A + B) * 3", "T == 3"),
+    ],
+)
+def test_what_follows_from_facts(known, text, short):
+    facts = Facts(algebra.roots)
+    assert all(facts.learn(parse_condition(each)) for each in known)
+    is_dim = not any(sign in text for sign in "<=>")
+    assert (
+        str(facts.resolve(parse_dim(text)) if is_dim else facts.reduce(parse_condition(text)))
+        == short
+    )

@@ -76,9 +76,9 @@ class OnnxFile:
             if number not in parts:
                 continue
             part = parts[number]
-            if part == "node" and end - value < _SMALL_NODE_BYTES:
-                if data.find(b"location", value, end) < 0:
-                    continue
+            is_small = part == "node" and end - value < _SMALL_NODE_BYTES
+            if is_small and data.find(b"location", value, end) < 0:
+                continue
             pieces.append(data[at:start])
             if part:
                 inner = self._stripped(part, value, end, depth + 1)

@@ -70,7 +70,7 @@ def encode_inference(inference: Inference, compact: bool = False) -> shapes.Infe
         input_names=inference.input_names,
         output_names=inference.output_names,
         facts=map(encode_expression, inference.facts),
-        memory=inference.memory and shapes.Memory(**vars(inference.memory)),
+        memory=shapes.Memory(**vars(inference.memory)) if inference.memory else None,
     )
     if compact:
         table, positions = response.value_table, {key: n for n, key in enumerate(specs)}

@@ -54,9 +54,9 @@ def select(ctx: Context, condition: Condition, a: Dim, b: Dim) -> Dim:
     if isinstance(condition, bool) or a == b:
         return b if condition is False else a
     for pick, sign in ((maximum, 1), (minimum, -1)):
-        if ctx.implies(condition, at_least(sign * a, sign * b)):
-            if ctx.implies(negated(condition), at_least(sign * b, sign * a)):
-                return ctx.simplify(pick(a, b))
+        a_wins, b_wins = at_least(sign * a, sign * b), at_least(sign * b, sign * a)
+        if ctx.implies(condition, a_wins) and ctx.implies(negated(condition), b_wins):
+            return ctx.simplify(pick(a, b))
     if isinstance(condition, Comparison) and condition.operator == "!=":
         condition, a, b = negated(condition), b, a
     with ctx.facts.supposing(condition):

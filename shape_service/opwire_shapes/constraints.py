@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opwire_ops.errors import ShapeError
 from opwire_ops.inference import Constraint, Symbol
-from opwire_ops.symbolic import Condition, Expr, Formula, dims
+from opwire_ops.symbolic import Condition, Formula, all_of, dims
 from opwire_ops.symbolic.conditions import Junction, parts_of
 from opwire_ops.symbolic.facts import Facts
 from opwire_ops.symbolic.simplifier import length
@@ -14,6 +14,7 @@ from opwire_shapes.explain import causes
 from opwire_shapes.limits import Budget
 
 _MAX_CASES = 64
+_MAX_CROSS_CHECKED = 16
 
 
 def facts_for(symbols: Iterable[Symbol]) -> Facts:
@@ -26,12 +27,7 @@ def facts_for(symbols: Iterable[Symbol]) -> Facts:
 
 def _is_partial(condition: Formula) -> bool:
     """Whether it has a value only where other constraints hold."""
-    return any(
-        atom.operator == "broadcast"
-        or (atom.operator in ("//", "%") and type(atom.operands[1]) is Expr)
-        for comparison in condition.comparisons()
-        for atom in dims.atoms(comparison.difference)
-    )
+    return not all(dims.is_total(each.difference) for each in condition.comparisons())
 
 
 def complexity(condition: Formula) -> tuple[bool, int]:
@@ -55,27 +51,43 @@ def shortened(
 ) -> list[Constraint]:
     """Constraints that say the same where `given` holds, less those that follow from the rest.
 
-    Each was already reduced by those before it, so here the later and plainer ones go first.
+    Requirements and assumptions do not stand in for each other: a requirement may have been
+    derived from an assumption. Those that have a value only where others hold come last.
     """
     for fact in given:
         facts.learn(fact.condition)
-    partial = [_is_partial(each.condition) for each in constraints]
+    kept: dict[int, list[Constraint]] = {}
+    plain = {n: each for n, each in enumerate(constraints) if not _is_partial(each.condition)}
+    partial = [each for n, each in enumerate(constraints) if n not in plain]
+    for assumed in (False, True):
+        group = [n for n, each in plain.items() if each.assumed == assumed]
+        with facts.supposing(True):
+            # Each was already reduced by those before it, so the later and plainer go first.
+            for n in sorted(group, key=lambda n: (complexity(plain[n].condition), -n)):
+                budget.check()
+                short = facts.reduce(plain[n].condition)
+                if not facts.learn(plain[n].condition):
+                    raise _never(plain[n], [*given, *constraints])
+                parts = parts_of(short, "and") if isinstance(short, Formula) else ()
+                kept[n] = [replace(plain[n], condition=part) for part in parts]
+    found = _without_weaker_bounds([each for n in plain for each in kept[n]], facts, budget)
+    return found + [each for each in partial if facts.decide(each.condition) is not True]
 
-    def turn(n: int) -> tuple[object, ...]:
-        each = constraints[n]
-        return (True, n) if partial[n] else (False, each.assumed, complexity(each.condition), -n)
 
-    kept: list[tuple[int, Constraint]] = []
-    for n in sorted(range(len(constraints)), key=turn):
+def _without_weaker_bounds(
+    constraints: list[Constraint], facts: Facts, budget: Budget
+) -> list[Constraint]:
+    """Less the bounds that longer constraints imply, as ``a + b <= 9`` does ``a <= 9``."""
+    kept = list(constraints)
+    for each in constraints if len(constraints) <= _MAX_CROSS_CHECKED else ():
         budget.check()
-        each = constraints[n]
-        # What is required must not be dropped for the sake of what is only assumed.
-        plain = each.condition if partial[n] else facts.reduce(each.condition)
-        if not facts.learn(each.condition):
-            raise _never(each, [*given, *constraints])
-        if isinstance(plain, Formula):
-            kept += [(n, replace(each, condition=part)) for part in parts_of(plain, "and")]
-    return [each for _, each in sorted(kept, key=lambda pair: (partial[pair[0]], pair[0]))]
+        names = set(each.condition.symbols)
+        others = [c.condition for c in kept if c is not each and c.assumed == each.assumed]
+        if len(names) == 1 and any(names < set(other.symbols) for other in others):
+            with facts.supposing(all_of(*others)):
+                if facts.decide(each.condition):
+                    kept.remove(each)
+    return kept
 
 
 def is_impossible(facts: Facts, conditions: Sequence[Condition], budget: Budget) -> bool:

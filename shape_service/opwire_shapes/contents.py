@@ -183,7 +183,7 @@ def _on_numbers(name: str, operands: Any) -> Cell:
         if name == "pow":  # Libraries differ in the last bit, but not on whole results.
             result = np.power(*operands)
             is_plain = operands[1] in (0.5, 1, 2) or result == np.round(result) < 2**20
-            return result.item() if is_plain else None  # type: ignore[no-any-return]
+            return float(result) if is_plain else None
         return _ON_FLOATS[name](*operands).item() if name in _ON_FLOATS else None
 
 

@@ -12,8 +12,10 @@ from opwire_shapes.tensors import cells_of
 
 
 class Context(ShapeContext):
-    """Attributes:
-    copies: The output has the very data of this input.
+    """Reads the contents of small tensors, asks the facts, and makes assumptions.
+
+    Attributes:
+        copies: Set by a rule whose output has the very data of this input.
     """
 
     def __init__(self, node: str, inputs: Mapping[str, Spec], contract: Contract) -> None:
@@ -49,12 +51,15 @@ class Context(ShapeContext):
             raise CannotInfer(f"{name} has more than {MAX_VALUES} elements, which are not read.")
         return [None] * count
 
+    def exactly(self, tensor: Spec, count: int, name: str) -> Sequence[Cell]:
+        """The elements of a tensor that must have `count` of them."""
+        if tensor.dims is not None:
+            self.equal(tensor.count, count, f"the number of elements in {name} must be {count}")
+        return cells_of(tensor) or [None] * count
+
     def cell(self, tensor: Spec, name: str) -> Cell:
         """The element of a tensor that has just one."""
-        if tensor.dims is None:
-            return None
-        self.equal(tensor.count, 1, f"{name} must have one element")
-        return known[0] if (known := cells_of(tensor)) else None
+        return self.exactly(tensor, 1, name)[0]
 
     def ints(self, tensor: Spec, name: str) -> list[int]:
         """The elements of a tensor, where nothing can be said without them."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from opwire_ops.inference import Constraint, Symbol
 from opwire_ops.ledger import Ledger
-from opwire_ops.symbolic import Condition, Dim, Expr, at_least, dims
+from opwire_ops.symbolic import Condition, Dim, Expr, Formula, at_least, dims
 from opwire_ops.symbolic.conditions import Comparison
 from opwire_ops.symbolic.facts import Facts
 from opwire_shapes import algebra
@@ -48,6 +48,8 @@ class Contract(Ledger):
         self.has_assumed = self.used_data = False
         self.complements: dict[Hashable, Hashable] = {}
         self._shared: dict[Hashable, Expr] = {}
+        self._depth = 0
+        self._local: set[str] = set()
         self.begin(None, ())
 
     def begin(self, call: Hashable, inputs: Sequence[Hashable]) -> None:
@@ -61,7 +63,7 @@ class Contract(Ledger):
         """The one symbol for `cause`."""
         self.used_data = True
         if cause not in self._shared:
-            self._shared[cause] = super().fresh(lower, upper, origin, node)
+            self._shared[cause] = self.unrelated(lower, upper, origin, node)
         return self._shared[cause]
 
     def fresh(self, lower: Dim, upper: Dim | None, origin: str, node: str) -> Expr:
@@ -70,7 +72,10 @@ class Contract(Ledger):
 
     def unrelated(self, lower: Dim, upper: Dim | None, origin: str, node: str) -> Expr:
         """A symbol that nothing shares."""
-        return super().fresh(lower, upper, origin, node)
+        size = super().fresh(lower, upper, origin, node)
+        if self._depth:
+            self._local.update(size.symbols)
+        return size
 
     def count_true(self, mask: int, total: Dim, origin: str, node: str) -> Dim:
         number = self._inputs[mask]
@@ -120,6 +125,9 @@ class Contract(Ledger):
         """Take `condition` as true and tell the caller so, unless it cannot be."""
         if (verdict := self.facts.decide(condition)) is not None:
             return verdict
+        assert isinstance(condition, Formula)
+        if not self._local.isdisjoint(condition.symbols):
+            return False  # The caller could not be told.
         self.has_assumed = True
         return self._may_assume and self.admit(condition, node, reason, assumed=True)
 
@@ -130,9 +138,11 @@ class Contract(Ledger):
         symbols, shared = len(self.symbols), len(self._shared)
         with self.facts.supposing(condition) as is_possible:
             scope = Scope(is_possible, self.constraints)
+            self._depth += 1
             try:
                 yield scope
             finally:
+                self._depth -= 1
                 self.constraints = outer
                 truncate(self._shared, shared)
                 scope.symbols.update(truncate(self.symbols, symbols))

@@ -149,7 +149,8 @@ class CustomCall(Call):
         self, ctx: Context, inputs: Sequence[Spec | None]
     ) -> tuple[list[tuple[Dim, Dim, str]], Sequence[Dim] | None]:
         """Each dim of a pattern beside that of the input, and the dims that ``...`` stands for."""
-        matched, shared, types = [], None, {}
+        matched, shared = [], None
+        types: dict[str, str] = {}
         for n, (pattern, spec) in enumerate(zip(self._rule.inputs, inputs)):
             if spec is None:
                 continue

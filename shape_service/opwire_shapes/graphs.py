@@ -16,7 +16,7 @@ from opwire_shapes.cells import is_dim
 from opwire_shapes.context import Context
 from opwire_shapes.contract import Contract
 from opwire_shapes.custom import CustomCall, UnknownCall, read_rules
-from opwire_shapes.infer import Options, infer
+from opwire_shapes.infer import Frontend, Options, infer
 from opwire_shapes.memory import Use
 from opwire_shapes.tensors import UNKNOWN, bare, cells_of, has_sizes
 from opwire_shapes.values import Call, Step, Value
@@ -69,12 +69,11 @@ def _plain(spec: Spec) -> Spec:
     return spec if has_sizes(spec) else bare(spec)
 
 
-class _GraphFrontend:
+class _GraphFrontend(Frontend):
     def __init__(self, graph: Graph, options: Options, is_strict: bool) -> None:
         self._graph, self._rules = graph.lifted(), read_rules(options.rules)
         self._calls: dict[Hashable, Call] = {}
         self.inputs, self.outputs, self.is_strict = list(graph.inputs), graph.outputs, is_strict
-        self.weights: frozenset[str] = frozenset()
         options.budget.spend(len(graph.nodes))
 
     def declare(self, contract: Contract) -> None:

@@ -1,8 +1,8 @@
 """One inference, from a frontend's graph and the caller's options to the result."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 from opwire_ops.dtypes import INT64_MAX
 from opwire_ops.errors import InvalidArgument, ShapeError, quote, suggestion
@@ -22,9 +22,7 @@ from opwire_shapes.walk import Walk
 
 @dataclass(frozen=True)
 class Options:
-    """Attributes:
-    bind: Sizes at which to evaluate the shapes and the memory.
-    """
+    """What a request adds to its graph. `bind` gives sizes at which to evaluate it."""
 
     assume: Sequence[Condition] = ()
     rules: Sequence[Rule] = ()
@@ -32,20 +30,23 @@ class Options:
     budget: Budget = field(default_factory=Budget)
 
 
-class Frontend(Protocol):
+class Frontend(ABC):
     """A graph in some format."""
 
     inputs: Sequence[str]
     outputs: Sequence[str]
-    weights: Collection[str]
-    is_strict: bool
+    weights: Collection[str] = ()
+    is_strict = False
 
+    @abstractmethod
     def declare(self, contract: Contract) -> None:
         """Name the symbols of the inputs."""
 
+    @abstractmethod
     def run(self, walk: Walk) -> Mapping[str, Value]:
         """Every named value."""
 
+    @abstractmethod
     def uses(self) -> Iterable[Use]:
         """The nodes, in order."""
 
@@ -121,7 +122,8 @@ class _Run:
         return constraints.shortened(contract.constraints, contract.given, facts, contract.budget)
 
     def _learn_facts(self) -> None:
-        contract, parts = self.contract, []
+        contract = self.contract
+        parts: list[Formula] = []
         for position, fact in enumerate(self._options.assume):
             if fact is False:
                 raise ShapeError(f"assumption {position} can never hold.")

@@ -1,6 +1,7 @@
 """Answers whether a condition follows from an inference's constraints."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,13 +9,14 @@ from contextlib import suppress
 from opwire_ops.dtypes import INT64_MAX
 from opwire_ops.errors import InvalidArgument, quote, suggestion
 from opwire_ops.inference import Answer, Symbol
-from opwire_ops.symbolic import Condition, Formula, at_least, dims, equal
+from opwire_ops.symbolic import Condition, Formula, all_of, at_least, dims, equal
 from opwire_ops.symbolic.conditions import holds, negated, parts_of
 from opwire_ops.symbolic.facts import Facts
 from opwire_shapes import constraints
 from opwire_shapes.limits import Budget, check_count
 
-_MAX_ENUMERATED = 20_000  # Bindings, if that is all there are.
+_MAX_ENUMERATED = 20_000
+_MAX_REMAINDERS = 512
 _MAX_GUESSES = 3000
 _MAX_DESCENTS = 24
 
@@ -64,20 +66,61 @@ class _Search:
 
     def answer(self) -> Answer:
         with self._facts.supposing(self._goals[-1]) as is_possible:
-            reduced = [self._facts.reduce(part) for part in self._parts()]
-            cases = [*self._parts(), *reduced]
-            if not is_possible or constraints.is_impossible(self._facts, cases, self._budget):
+            is_proved = not is_possible or self._has_no_case() or self._has_no_remainder()
+            if is_proved or (start := self._from_own_sizes()) is None:
                 return Answer("yes")
-            ranges = [self._range(name) for name in self._names]
-            is_finite = all(high < INT64_MAX for _, high in ranges)
-            is_finite = is_finite and _count(ranges) <= _MAX_ENUMERATED
-            tried = self._all(ranges) if is_finite else self._some(ranges)
-            for binding in tried:
+            for binding in self._guesses(start):
+                if self._meets(self._goals, binding):
+                    return Answer("no", binding)
+        return Answer("unknown")
+
+    def _meets(self, goals: Sequence[Condition], binding: dict[str, int]) -> bool:
+        self._budget.check()
+        with suppress(ZeroDivisionError):
+            return all(holds(goal, binding) for goal in goals)
+        return False
+
+    def _has_no_case(self) -> bool:
+        cases = [*self._parts(), *map(self._facts.reduce, self._parts())]
+        return constraints.is_impossible(self._facts, cases, self._budget)
+
+    def _has_no_remainder(self) -> bool:
+        """Whether it fails for each remainder of its symbols. This settles divisibility."""
+        if not isinstance(goal := self._goals[-1], Formula):
+            return False
+        atoms = {atom for each in goal.comparisons() for atom in dims.atoms(each.difference)}
+        divisors = [atom.operands[1] for atom in atoms if atom.operator in ("//", "%")]
+        period, names = math.lcm(*(k for k in divisors if isinstance(k, int))), goal.symbols
+        if period == 1 or _count([(1, period)] * len(names)) > _MAX_REMAINDERS:
+            return False
+        with suppress(InvalidArgument):
+            for remainders in itertools.product(range(period), repeat=len(names)):
                 self._budget.check()
-                with suppress(ZeroDivisionError):
-                    if all(holds(goal, binding) for goal in self._goals):
-                        return Answer("no", binding)
-        return Answer("yes" if is_finite else "unknown")
+                pairs = [*zip(map(dims.symbol, names), remainders)]
+                strided = {str(size): period * size + remainder for size, remainder in pairs}
+                if goal.substitute(strided) is not False:
+                    with self._facts.supposing(
+                        all_of(*(equal(x % period, r) for x, r in pairs))
+                    ) as is_possible:
+                        if is_possible:
+                            return False
+            return True
+        return False
+
+    def _from_own_sizes(self) -> dict[str, int] | None:
+        """Sizes for its own symbols that break it, if they are few enough to try them all.
+
+        None if there are no such sizes.
+        """
+        names = goal.symbols if isinstance(goal := self._goals[-1], Formula) else []
+        ranges = [*map(self._range, names)]
+        if _count(ranges) > _MAX_ENUMERATED:
+            return {}
+        own = [g for g in self._goals if isinstance(g, bool) or set(g.symbols).issubset(names)]
+        for sizes in itertools.product(*(range(low, high + 1) for low, high in ranges)):
+            if self._meets(own, binding := dict(zip(names, sizes))):
+                return binding
+        return None
 
     def _parts(self) -> list[Formula]:
         formulas = [goal for goal in reversed(self._goals) if isinstance(goal, Formula)]
@@ -87,16 +130,14 @@ class _Search:
         low, high = self._facts.interval(dims.symbol(name))
         return int(max(low, 0)), int(min(high, INT64_MAX))
 
-    def _all(self, ranges: Sequence[tuple[int, int]]) -> Iterator[dict[str, int]]:
-        for sizes in itertools.product(*(range(low, high + 1) for low, high in ranges)):
-            yield dict(zip(self._names, sizes))
-
-    def _some(self, ranges: Sequence[tuple[int, int]]) -> Iterator[dict[str, int]]:
+    def _guesses(self, start: dict[str, int]) -> Iterator[dict[str, int]]:
         for attempt in range(_MAX_DESCENTS):
-            with self._facts.supposing(True):
+            given = (equal(dims.symbol(name), size) for name, size in start.items())
+            with self._facts.supposing(attempt != 1 or all_of(*given)):
                 binding = self._descend(attempt)
             if binding is not None:
                 yield binding
+        ranges = [*map(self._range, self._names)]
         for guess in range(_MAX_GUESSES):
             spread = 2 + guess // 40
             sizes = (min(low + self._random.randrange(spread), high) for low, high in ranges)

@@ -97,9 +97,9 @@ def multiply(ctx: Context, a: Real, b: Real) -> Real:
     result = _result(a.top * b.top, a.bottom * b.bottom, a, b)
     for size, scale in ((a, b), (b, a)):
         is_constant = isinstance(scale.top, int) and isinstance(scale.bottom, int)
-        if not size.roundings and scale.roundings and is_constant and not scale.peaks:
-            if ctx.proves(at_least(size.top, 0)):
-                return replace(result, never_below=scale.never_below, never_above=scale.never_above)
+        is_scaling = is_constant and scale.roundings and not (size.roundings or scale.peaks)
+        if is_scaling and ctx.proves(at_least(size.top, 0)):
+            return replace(result, never_below=scale.never_below, never_above=scale.never_above)
     return result
 
 
@@ -136,10 +136,13 @@ def fits(ctx: Context, a: Real, dtype: str) -> bool:
     if dtype == "float64":
         return True  # No dim comes near.
     for peak in dict.fromkeys((a.top, *a.peaks)):
-        if isinstance(peak, Expr) and max(map(abs, _coefficients(peak))) * _LEAST_LIMIT > limit:
-            if not ctx.proves(at_least(limit, maximum(peak, -peak))) and not ctx.is_data(peak):
-                return False
-        if not ctx.assume(at_least(limit, maximum(peak, -peak)), "float32 holds this size exactly"):
+        is_small = at_least(limit, maximum(peak, -peak))
+        is_steep = (
+            isinstance(peak, Expr) and max(map(abs, _coefficients(peak))) * _LEAST_LIMIT > limit
+        )
+        if is_steep and not ctx.is_data(peak) and not ctx.proves(is_small):
+            return False
+        if not ctx.assume(is_small, "float32 holds this size exactly"):
             return False
     return True
 

@@ -98,7 +98,7 @@ class Walk:
         contract = self.contract
         contract.budget.check()
         contract.begin(number, [value and value.number for value in step.inputs])
-        specs = [value and self.simplified(value.spec) for value in step.inputs]
+        specs = [self.simplified(value.spec) if value else None for value in step.inputs]
         shown = zip(call.input_names(step), specs)
         ctx = Context(step.node, {name: spec for name, spec in shown if spec}, contract)
         try:

@@ -1,5 +1,7 @@
 """ONNX models to test with, and ONNX Runtime as the judge of their shapes."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -59,12 +61,14 @@ def random_feeds(model, binding, rng):
 class Runner:
     """Runs a model unoptimised, and gives every tensor that its nodes make."""
 
-    def __init__(self, model):
+    def __init__(self, model, hides_shapes=False):
         probe = onnx.ModelProto()
         probe.CopyFrom(model)
         self._names = [name for node in probe.graph.node for name in node.output if name]
         del probe.graph.value_info[:], probe.graph.output[:]
         probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._names)
+        for each in probe.graph.input if hides_shapes else ():
+            each.type.tensor_type.ClearField("shape")
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -85,7 +89,10 @@ def check_shapes(inference, arrays, binding):
     for name, array in arrays.items():
         spec = inference.values[name]
         note = (name, str(spec), array.shape, sizes)
-        assert spec.dtype in ("unknown", "string" if array.dtype.kind in "OU" else array.dtype.name), note
+        assert spec.dtype in (
+            "unknown",
+            "string" if array.dtype.kind in "OU" else array.dtype.name,
+        ), note
         if spec.dims is None or any(s not in binding for d in spec.dims for s in symbols_of(d)):
             inexact.append(name)
         if spec.dims is None:
@@ -98,9 +105,14 @@ def check_shapes(inference, arrays, binding):
             if all(symbol in sizes for symbol in symbols_of(dim)):
                 assert evaluate(dim, sizes) == size, note
     for symbol in inference.symbols:
-        if all(s in sizes for s in (symbol.name, *symbols_of(symbol.lower), *symbols_of(symbol.upper))):
+        if all(
+            s in sizes for s in (symbol.name, *symbols_of(symbol.lower), *symbols_of(symbol.upper))
+        ):
             assert evaluate(symbol.lower, sizes) <= sizes[symbol.name], (symbol, sizes)
-            assert symbol.upper is None or sizes[symbol.name] <= evaluate(symbol.upper, sizes), (symbol, sizes)
+            assert symbol.upper is None or sizes[symbol.name] <= evaluate(symbol.upper, sizes), (
+                symbol,
+                sizes,
+            )
     return inexact
 
 
@@ -117,6 +129,10 @@ def solve(dim, size, name, sizes):
 
 
 def broken(inference, binding):
-    """The first constraint on the inputs that `binding` does not meet."""
-    closed = (c for c in inference.constraints if set(c.condition.symbols) <= set(binding))
-    return next((each for each in closed if not evaluate(each, binding)), None)
+    """A constraint on the inputs that `binding` does not meet: an assumption, if one is broken."""
+    found = []
+    for each in inference.constraints:
+        with contextlib.suppress(*[ArithmeticError] * bool(found)):
+            if set(each.condition.symbols) <= set(binding) and not evaluate(each, binding):
+                found.append(each)
+    return max(found, key=lambda each: each.assumed, default=None)

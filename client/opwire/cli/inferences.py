@@ -26,7 +26,8 @@ def _memory(memory: Memory) -> str:
     if memory.peak_bytes is None:
         return f"Peak memory is unknown, since a size has no limit. {weights}"
     where = f", at {memory.peak_node}" if memory.peak_node else ""
-    return f"Peak memory is {'' if memory.exact else 'at most '}{memory.peak_bytes:,} bytes{where}. {weights}"
+    verb = "is" if memory.exact else "is at most"
+    return f"Peak memory {verb} {memory.peak_bytes:,} bytes{where}. {weights}"
 
 
 def call_as_text(inference: Inference, names: Sequence[str], answers: Mapping[str, Answer]) -> str:

@@ -54,9 +54,9 @@ def plainer_inequality(dim: Expr, known: Knowledge) -> Condition | None:
         a, k = atom.operands
         if abs(c) == 1 and isinstance(k, int):
             return at_least(a, -k * rest) if c > 0 else at_least(k * rest + k - 1, a)
-    if (lead := dims.leading_atom(dim)) and lead.operator == "broadcast" and dim.constant == -1:
-        if all(is_not_negative(operand, known) for operand in lead.operands):
-            return all_of(*(at_least(operand, 1) for operand in lead.operands))
+    sizes = dims.operands_of(dim + 1, "broadcast")
+    if len(sizes) > 1 and all(is_not_negative(size, known) for size in sizes):
+        return all_of(*(at_least(size, 1) for size in sizes))
     for least in (0, 1):
         whole = dim + least
         assert isinstance(whole, Expr)
@@ -89,13 +89,11 @@ def plainer_equation(dim: Expr, known: Knowledge, roots: Roots | None) -> Condit
                 for x in atom.operands
             )
         )
-    if (lead := dims.leading_atom(dim)) and lead.operator == "//":
-        if isinstance(lead.operands[1], int):
-            return all_of(at_least(dim, 0), at_least(0, dim))
-    if roots and any(len(monomial) > 1 for monomial in dim.terms):
-        if (factors := roots(dim)) is not None:
-            return any_of(*(equal(factor, 0) for factor in factors))
-    return None
+    lead = dims.leading_atom(dim)
+    if lead and lead.operator == "//" and isinstance(lead.operands[1], int):
+        return all_of(at_least(dim, 0), at_least(0, dim))
+    factors = roots(dim) if roots and any(len(monomial) > 1 for monomial in dim.terms) else None
+    return None if factors is None else any_of(*(equal(factor, 0) for factor in factors))
 
 
 def _as_remainder(dim: Expr) -> Condition | None:

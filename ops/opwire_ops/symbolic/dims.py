@@ -10,12 +10,13 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, Union
+from typing import Any, TypeAlias, TypeVar, Union, cast
 
 from opwire_ops.dtypes import INT64_MAX
 from opwire_ops.errors import InvalidArgument, ShapeError
 from opwire_ops.symbolic import intervals
 
+F = TypeVar("F", bound=Callable[..., Any])
 Dim: TypeAlias = Union[int, "Expr"]
 Monomial: TypeAlias = tuple["Atom", ...]
 
@@ -27,8 +28,18 @@ _CASE_SPLITS = 3
 _MAX_CASES = 4
 _MAX_PRUNED = 12
 
-# A model asks the same few questions in every layer.
-remembered = functools.lru_cache(maxsize=4096)
+_caches: list[Any] = []
+
+
+def remembered(function: F) -> F:
+    """Keeps recent results, since a model asks the same few questions in every layer."""
+    _caches.append(functools.lru_cache(maxsize=4096)(function))
+    return cast(F, _caches[-1])
+
+
+def forget() -> None:
+    for cache in _caches:
+        cache.cache_clear()
 
 
 class TooComplex(InvalidArgument):
@@ -256,6 +267,15 @@ def atoms(dim: Dim) -> Iterator[Atom]:
             yield atom
 
 
+def divides_by_symbols(dim: Dim) -> bool:
+    return any(a.operator in ("//", "%") and isinstance(a.operands[1], Expr) for a in atoms(dim))
+
+
+def is_total(dim: Dim) -> bool:
+    """Whether it has a value for all sizes, with no constraint to keep it from failing."""
+    return not divides_by_symbols(dim) and all(atom.operator != "broadcast" for atom in atoms(dim))
+
+
 def bounds(
     dim: Dim, of_atom: Callable[[Atom], intervals.Interval] = lambda atom: atom.interval
 ) -> intervals.Interval:
@@ -263,11 +283,11 @@ def bounds(
     if isinstance(dim, int):
         return dim, dim
     found: intervals.Interval = (dim.constant, dim.constant)
-    for monomial, coefficient in dim.terms.items():
-        term: intervals.Interval = (coefficient, coefficient)
-        for atom in monomial:
+    for (first, *others), c in dim.terms.items():
+        term = of_atom(first)
+        for atom in others:
             term = intervals.multiply(term, of_atom(atom))
-        found = intervals.add(found, term)
+        found = intervals.add_multiple(found, c, term)
     return found
 
 
@@ -353,9 +373,9 @@ def remainder(a: Dim, b: Dim) -> Dim:
         return -remainder(-a, -b)
     rest = map_coefficients(a, lambda c: c % b)
     for (atom, *others), c in rest.terms.items() if isinstance(rest, Expr) else ():
-        if atom.operator == "%" and not others and isinstance(k := atom.operands[1], int):
-            if c * k % b == 0 and len(_terms(rest)) == 2:
-                return remainder(rest + c * (atom.operands[0] - of_atoms(atom)), b)
+        is_alone = atom.operator == "%" and not others and len(_terms(rest)) == 2
+        if is_alone and isinstance(k := atom.operands[1], int) and c * k % b == 0:
+            return remainder(rest + c * (atom.operands[0] - of_atoms(atom)), b)
     low, high = bounds(rest)
     return rest if low >= 0 and high < b else _operation("%", rest, b)
 

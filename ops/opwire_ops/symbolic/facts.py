@@ -1,9 +1,11 @@
 """What is known about symbols so far, for shortening sizes and deciding further conditions."""
 
+import functools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Concatenate, ParamSpec, TypeVar
 
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.symbolic import dims
@@ -26,13 +28,36 @@ from opwire_ops.symbolic.knowledge import Knowledge
 from opwire_ops.symbolic.prover import is_not_negative
 from opwire_ops.symbolic.simplifier import Simplifier, length
 
-# Effort. Giving up leaves a condition undecided, never wrongly decided.
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Giving up leaves a condition undecided, never wrongly decided.
+_EFFORT = 400
 _MAX_CONSEQUENCES = 64
+_MAX_WATCHED_LENGTH = 24
 _MAX_ALTERNATIVES = 8
 
 
 class _Conflict(Exception):
     pass
+
+
+def _metered(method: Callable[Concatenate["Facts", P], T]) -> Callable[Concatenate["Facts", P], T]:
+    """Gives a question from outside a fixed effort, which all that it asks in turn shares."""
+
+    @functools.wraps(method)
+    def metered(self: "Facts", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if self._is_busy:
+            return method(self, *args, **kwargs)
+        self._is_busy, self._known.effort = True, _EFFORT
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            self._is_busy = False
+            if self._known.effort <= 0:
+                self._known.conclusions = {}  # Some may be poorer than they need be.
+
+    return metered
 
 
 class Facts:
@@ -43,8 +68,8 @@ class Facts:
         self._ranks: dict[str, int] = {}
         self._fresh: set[str] = set()
         self._pending: deque[Condition] = deque()
-        self._probing = False
-        self.resolve = Simplifier(self._known, self._gives_way)
+        self._probing = self._is_busy = False
+        self._simplifier = Simplifier(self._known, self._gives_way)
 
     def declare(self, name: str) -> None:
         """Of two equal names, the one declared first is kept."""
@@ -56,6 +81,18 @@ class Facts:
         self._fresh.add(name)
         size = dims.symbol(name)
         self.learn(all_of(at_least(size, lower), upper is None or at_least(upper, size)))
+
+    def resolve(self, dim: Dim) -> Dim:
+        """The shortest size that is known to equal `dim`."""
+        if isinstance(dim, int):
+            return dim
+        if (short := self._known.conclusions.get(dim.key)) is None:
+            short = self._known.conclusions[dim.key] = self._resolve_afresh(dim)
+        return short
+
+    @_metered
+    def _resolve_afresh(self, dim: Expr) -> Dim:
+        return self._simplifier(dim)
 
     def interval(self, dim: Dim) -> tuple[float, float]:
         return self._known.interval(self.resolve(dim))
@@ -76,6 +113,7 @@ class Facts:
             return True
         return self._reduce_afresh(condition)
 
+    @_metered
     def _reduce_afresh(self, condition: Formula) -> Condition:
         conclusions, key = self._known.conclusions, (condition, self._probing)
         if (reduced := conclusions.get(key)) is None:
@@ -89,7 +127,7 @@ class Facts:
             except InvalidArgument:  # Too long, or a part has no value, which others rule out.
                 reduced = condition
             conclusions[key] = reduced
-        return reduced  # type: ignore[no-any-return]
+        return reduced
 
     def _comparison(self, condition: Comparison) -> Condition:
         known, difference = self._known, self.resolve(condition.difference)
@@ -107,6 +145,8 @@ class Facts:
             return True
         if is_not_negative(-dim - 1, known) or negated(plain) in known.stated:
             return False
+        if not known.spend(dim):
+            return plain
         if is_equation:
             modulus, remainder = known.congruence(dim)
             if (modulus and remainder) or is_not_negative(dim - 1, known):
@@ -114,15 +154,19 @@ class Facts:
             plainer = plainer_equation(dim, known, self._roots)
         else:
             plainer = plainer_inequality(dim, known)
-        return plain if plainer is None else self.reduce(plainer)
+        reduced = plain if plainer is None else self.reduce(plainer)
+        has_cases = isinstance(reduced, Junction) and reduced.depth > 1
+        return plain if has_cases and dims.is_total(dim) else reduced
 
     def _junction(self, condition: Junction) -> Condition:
         joined = join(condition.operator, map(self.reduce, condition.parts))
         if self._probing or not isinstance(joined, Junction):
             return joined
         kept = list(joined.parts)
-        if len(kept) > _MAX_ALTERNATIVES:
+        if len(kept) > _MAX_ALTERNATIVES or self._known.effort <= 0:
             return joined
+        if any(dims.divides_by_symbols(each.difference) for each in joined.comparisons()):
+            return joined  # A part that seems idle may keep another's divisor from 0.
         if joined.operator == "or" and self.implies(negated(joined), False):
             return True
         for part in joined.parts:
@@ -145,6 +189,7 @@ class Facts:
         finally:
             self._probing = was_probing
 
+    @_metered
     def implies(self, premise: Condition, conclusion: Condition) -> bool:
         with self._probe(premise) as is_possible:
             return not is_possible or self.reduce(conclusion) is True
@@ -152,14 +197,16 @@ class Facts:
     def _gives_way(self, a: Dim, b: Dim) -> bool:
         if is_not_negative(a - 2, self._known):
             return True
-        return not self._probing and self.implies(equal(a, 1), equal(b, 1))
+        may_probe = not self._probing and self._known.effort > 0
+        return may_probe and self.implies(equal(a, 1), equal(b, 1))
 
     @contextmanager
     def supposing(self, condition: Condition) -> Iterator[bool]:
-        """Take `condition` and all that is learnt inside as true for a while. False if it cannot be."""
+        """Take `condition` as true for a while. Gives False if it cannot be."""
         with self._known.temporarily():
             yield self.learn(condition)
 
+    @_metered
     def learn(self, condition: Condition) -> bool:
         """Take `condition` as true. If it cannot be, learn nothing and give False."""
         if isinstance(condition, bool):
@@ -169,7 +216,7 @@ class Facts:
         try:
             self._take(condition)
             for _ in range(_MAX_CONSEQUENCES):
-                if not self._pending:
+                if not self._pending or self._known.effort <= -_EFFORT:
                     break
                 self._take(self._pending.popleft())
         except _Conflict:
@@ -202,6 +249,8 @@ class Facts:
             pass  # Too long to use.
 
     def _watch(self, fact: Formula) -> None:
+        if sum(length(each.difference) for each in fact.comparisons()) > _MAX_WATCHED_LENGTH:
+            return
         for name in fact.symbols:
             self._known.append(self._known.watched, name, fact)
 

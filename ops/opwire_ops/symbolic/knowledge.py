@@ -27,6 +27,7 @@ class Knowledge:
         inequalities: Sizes that are not negative, under each of their monomials.
         watched: The facts to look at again when more is known about a symbol.
         conclusions: Answers worked out from the tables, dropped when one changes.
+        effort: How much more work the current question may take.
     """
 
     def __init__(self) -> None:
@@ -37,6 +38,7 @@ class Knowledge:
         self.watched: dict[str, tuple[Formula, ...]] = {}
         self.stated: dict[Formula, bool] = {}
         self.conclusions: dict[object, Any] = {}
+        self.effort = 0
         self._journal: list[tuple[dict[Any, Any], object, object]] = []
 
     def write(self, table: dict[K, V], key: K, value: V) -> None:
@@ -47,6 +49,11 @@ class Knowledge:
     def append(self, table: dict[K, tuple[V, ...]], key: K, item: V) -> None:
         if item not in (listed := table.get(key, ())):
             self.write(table, key, (*listed[1 - _MAX_LISTED :], item))
+
+    def spend(self, dim: Expr) -> bool:
+        """Count one step of work on `dim`. False once there is no effort left."""
+        self.effort -= 1 + len(dim.key) // 64
+        return self.effort > 0
 
     def mark(self) -> int:
         return len(self._journal)
@@ -81,7 +88,7 @@ class Knowledge:
             low, high = intervals.of_operation(atom.operator, [*map(self.interval, atom.operands)])
             least, most = self.ranges.get(atom, atom.interval)
             found = self.conclusions[key] = max(low, least), min(high, most)
-        return found  # type: ignore[no-any-return]
+        return found
 
     def congruence(self, dim: Dim) -> tuple[int, int]:
         """A modulus and the remainder that `dim` always leaves. A modulus of 0 is equality."""

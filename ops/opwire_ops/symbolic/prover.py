@@ -34,7 +34,9 @@ class _Proof:
         if low >= 0 or high < 0 or self._steps <= 0:
             return low >= 0
         assert isinstance(dim, Expr)
-        self._steps -= 1
+        self._steps -= 1 + len(dim.key) // 128
+        if not self._known.spend(dim):
+            return False
         if (common := math.gcd(*dim.terms.values())) > 1:
             return self.shows(dims.map_coefficients(dim, lambda c: c // common), used)
         remainders = [*self._less_a_fact(dim, used)] if len(used) < _FACTS_PER_PROOF else []

@@ -30,7 +30,7 @@ class Simplifier:
             except BaseException:
                 del conclusions[dim.key]
                 raise
-        return short  # type: ignore[no-any-return]
+        return short
 
     def _polynomial(self, dim: Expr) -> Dim:
         if (atom := dims.leading_atom(dim)) and not dim.constant:
@@ -38,7 +38,7 @@ class Simplifier:
         parts = {atom: self(dims.of_atoms(atom)) for monomial in dim.terms for atom in monomial}
         same = all(part == dims.of_atoms(atom) for atom, part in parts.items())
         short = dim if same else dims.rebuilt(dim, parts.__getitem__)
-        if isinstance(short, Expr) and short.depth:
+        if isinstance(short, Expr) and short.depth and self._known.spend(short):
             for rewrite in (self._divisions_undone, self._rounded, self._extreme_spread):
                 if (shorter := rewrite(short)) is not None:
                     return self(shorter)
@@ -118,19 +118,24 @@ class Simplifier:
                     undone = times * (a - left) + rest
                     if isinstance(left, int) or length(undone) < length(dim):
                         return undone
-                elif isinstance(k, int) and left == 0 and (common := math.gcd(c, k)) > 1:
-                    if (times := dims.exact_quotient(factor, common)) is not None:
+                elif isinstance(k, int) and left == 0:
+                    times = dims.exact_quotient(factor, common := math.gcd(c, k))
+                    if common > 1 and times is not None:
                         return times * (a // (k // common)) + rest
         return None
 
     def _rounded(self, dim: Expr) -> Dim | None:
         """``H + -H % 4``, which pads to a multiple, is ``4 * ((H + 3) // 4)``."""
         for (atom, *others), c in dim.terms.items():
-            if atom.operator == "%" and not others and abs(c) == 1:
-                (a, k), rest = atom.operands, dims.split(dim, atom)[1]
-                if isinstance(rest, Expr) and isinstance(k, int):
-                    if isinstance(offset := (a + c * rest) % k, int):
-                        return c * (offset - k * ((offset - c * rest) // k))
+            if atom.operator != "%" or others or abs(c) != 1:
+                continue
+            (a, k), rest = atom.operands, dim - c * dims.of_atoms(atom)
+            if (
+                rest != dim.constant
+                and isinstance(k, int)
+                and isinstance(offset := (a + c * rest) % k, int)
+            ):
+                return c * (offset - k * ((offset - c * rest) // k))
         return None
 
     def _extreme_spread(self, dim: Expr) -> Dim | None:

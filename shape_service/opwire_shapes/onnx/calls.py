@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from onnx import AttributeProto, TensorProto, defs
 
@@ -16,6 +16,18 @@ from opwire_shapes.tensors import Series
 from opwire_shapes.values import Call
 
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
+_FIRST_VERSIONS = {
+    "Cast": 6,
+    "Concat": 4,
+    "LpPool": 2,
+    "PRelu": 7,
+    "Pad": 2,
+    "Reshape": 5,
+    "Scan": 9,
+    "Split": 2,
+    "Tile": 6,
+    "Upsample": 7,
+}
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "output_type")
 # Where no attribute gives a dtype that the inputs leave open: an input's position, or a dtype.
 _DEFAULT_DTYPES: dict[str, int | str] = {
@@ -46,7 +58,7 @@ class Schema:
         self.input_counts = range(schema.min_input, schema.max_input + 1)
         self.max_outputs = schema.max_output
         attributes = schema.attributes.items()
-        self.kinds = {name: int(each.type) for name, each in attributes}
+        self.kinds = {name: int(cast(Any, each.type)) for name, each in attributes}
         self.required = [name for name, each in attributes if each.required]
         self.defaults = {
             name: attribute_value(each.default_value)
@@ -58,6 +70,11 @@ class Schema:
             for each in schema.type_constraints
             if len(each.allowed_type_strs) == 1
         }
+
+    def is_obsolete(self, given: Sequence[AttributeProto]) -> bool:
+        """Whether it is one of the earliest forms, which the rules do not cover."""
+        has_own_broadcast = "broadcast" in self.kinds and any(each.name == "axis" for each in given)
+        return has_own_broadcast or self.version < _FIRST_VERSIONS.get(self.op, 0)
 
     def attributes(self, given: Sequence[AttributeProto]) -> dict[str, Any]:
         found = dict(self.defaults)
@@ -108,7 +125,7 @@ class OnnxCall(Call):
     def infer(self, ctx: Context, inputs: Sequence[Spec | None]) -> Sequence[Spec]:
         self._schema.check_counts(inputs, self._outputs)
         types, keywords = self._dtypes(inputs), self._keywords
-        if not self._rule.takes_unranked and any(spec and spec.dims is None for spec in inputs):
+        if any(spec and spec.dims is None for spec in inputs[self._rule.ranked]):
             raise CannotInfer("the rank of an input is unknown.")
         if "out_dtype" in self._rule.keywords:
             keywords = {**keywords, "out_dtype": types[0]}

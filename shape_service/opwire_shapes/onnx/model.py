@@ -14,12 +14,12 @@ from opwire_ops.inference import Inference
 from opwire_ops.spec import Spec, check_shape
 from opwire_shapes.contract import Contract
 from opwire_shapes.custom import CustomCall, UnknownCall, read_rules
-from opwire_shapes.infer import Options, infer
+from opwire_shapes.infer import Frontend, Options, infer
 from opwire_shapes.limits import MAX_NESTING, check_count
 from opwire_shapes.memory import Use
 from opwire_shapes.onnx import rules as rules
 from opwire_shapes.onnx.calls import OnnxCall, schema_of
-from opwire_shapes.onnx.control_flow import CONTROL_FLOW, Body, Visit
+from opwire_shapes.onnx.control_flow import CONTROL_FLOW
 from opwire_shapes.onnx.decoding import (
     attribute_value,
     damaged,
@@ -30,12 +30,11 @@ from opwire_shapes.onnx.decoding import (
 )
 from opwire_shapes.onnx.names import DimNames
 from opwire_shapes.onnx.registry import RULES
+from opwire_shapes.onnx.subgraphs import Body, Visit
 from opwire_shapes.values import Call, Step, Value
 from opwire_shapes.walk import Walk
 
 Values = MutableMapping[str, Value]
-
-_OLDEST_OPSET = 7  # Before that, ops broadcast by other rules.
 
 
 def read_model(serialized: bytes) -> ModelProto:
@@ -50,14 +49,7 @@ def read_model(serialized: bytes) -> ModelProto:
 
 def _opset(imports: Iterable[onnx.OperatorSetIdProto], default: int = 0) -> int:
     versions = [each.version for each in imports if each.domain in ("", "ai.onnx")]
-    version = min(max(versions, default=default), 2**31 - 1)
-    if versions and version < _OLDEST_OPSET:
-        raise InvalidArgument(
-            f"the model has opset {version}. Convert it to {_OLDEST_OPSET} or later with "
-            "onnx.version_converter.",
-            "BAD_MODEL",
-        )
-    return version
+    return min(max(0, *versions), 2**31 - 1) if versions else default
 
 
 @dataclass(frozen=True)
@@ -75,13 +67,17 @@ class _Place:
         return replace(self, prefix=f"{node}/", depth=self.depth + 1, declared={})
 
 
+def _weights(graph: GraphProto) -> set[str]:
+    return {
+        each.name for each in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
+    }
+
+
 def _label(node: NodeProto) -> str:
     return text_of(node.name) or f"{text_of(node.op_type)}:{next(filter(None, node.output), '')}"
 
 
-class _ModelFrontend:
-    is_strict = False
-
+class _ModelFrontend(Frontend):
     def __init__(self, model: ModelProto, options: Options) -> None:
         self._model, self._budget = model, options.budget
         self._rules = read_rules(options.rules)
@@ -89,8 +85,7 @@ class _ModelFrontend:
         self._calls: dict[Hashable, Call] = {}
         graph = model.graph
         self.outputs = [text_of(each.name) for each in graph.output]
-        self.weights = {each.name for each in graph.initializer}
-        self.weights.update(each.values.name for each in graph.sparse_initializer)
+        self.weights = _weights(graph)
         inputs = [each for each in graph.input if each.name not in self.weights]
         self._names = DimNames(inputs)
         self.inputs = list(self._names.specs)
@@ -176,6 +171,8 @@ class _ModelFrontend:
         op, domain, names = text_of(node.op_type), text_of(node.domain), node.output[:]
         is_default = domain in ("", "ai.onnx")
         schema = schema_of(op, place.opset) if is_default else None
+        if schema and schema.is_obsolete(attributes):
+            schema = None
         declared = self._rules.get(f"{domain}.{op}") or self._rules.get(op)
         if declared:
             attrs = {each.name: each.i for each in attributes if each.type == AttributeProto.INT}
@@ -189,7 +186,7 @@ class _ModelFrontend:
             for name, graph in attrs.items():
                 if isinstance(graph, GraphProto):
                     attrs[name] = self._body(graph, values, inner)
-            specs = CONTROL_FLOW[op](Visit(self._walk, step, len(names), schema.version), attrs)
+            specs = CONTROL_FLOW[op](Visit(self._walk, step, len(names)), attrs)
             return [self._walk.value(spec, name, step) for spec, name in zip(specs, names)]
         elif function := self._functions.get((domain, op, node.overload)):
             return self._call_function(function, attributes, step, names, place)
@@ -295,6 +292,6 @@ def infer_model(model: ModelProto, options: Options | None = None) -> Inference:
 
 def labels_of(model: ModelProto) -> dict[str, str]:
     """The symbol for each name of an input's dim that is not an identifier."""
-    weights = {each.name for each in model.graph.initializer}
+    weights = _weights(model.graph)
     names = DimNames([each for each in model.graph.input if each.name not in weights])
     return {symbol.label: symbol.name for symbol in names.symbols() if symbol.label}

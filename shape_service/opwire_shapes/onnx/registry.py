@@ -15,30 +15,30 @@ from opwire_ops.symbolic import Dim
 Shape: TypeAlias = tuple[Dim, ...]
 Result: TypeAlias = Spec | Shape | list[Any]
 
+ALL, FIRST, NONE = slice(None), slice(1), slice(0)
+
 F = TypeVar("F", bound=Callable[..., Result])
 
 
 class Rule(NamedTuple):
-    """Attributes:
-    takes_unranked: It is also run when the rank of an input is unknown.
-    """
+    """`ranked` is the inputs whose ranks must be known for it to run."""
 
     infer: Callable[..., Result]
     keywords: frozenset[str]
-    takes_unranked: bool
+    ranked: slice
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*ops: str, takes_unranked: bool = False) -> Callable[[F], F]:
+def rule(*ops: str, ranked: slice = ALL) -> Callable[[F], F]:
     def register(infer: F) -> F:
         parameters = inspect.signature(infer).parameters.values()
         keywords = frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
         for op in ops:
             if op in RULES:
                 raise ValueError(f"{op} has two rules")
-            RULES[op] = Rule(infer, keywords, takes_unranked)
+            RULES[op] = Rule(infer, keywords, ranked)
         return infer
 
     return register

@@ -11,6 +11,7 @@ from opwire_shapes.onnx.rules import (
     sequences,
     shaping,
     signals,
+    slicing,
     vision,
     windows,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "sequences",
     "shaping",
     "signals",
+    "slicing",
     "vision",
     "windows",
 ]

@@ -79,7 +79,7 @@ def recurrent(
     ctx.equal(x.shape[2], w.shape[2], "X must have as many features as W")
     length, batch = x.shape[1::-1] if layout else x.shape[:2]
     directions, hidden = 1 + (direction == "bidirectional"), r.shape[2]
-    last = (batch, directions, hidden) if layout else (directions, batch, hidden)
+    last: Shape = (batch, directions, hidden) if layout else (directions, batch, hidden)
     for initial in filter(None, others[2:4]):
         last = ctx.same_shape(last, initial.shape, "an initial state must fit the batch")
     return [(batch, length, directions, hidden) if layout else (length, *last), last, last]

@@ -11,7 +11,7 @@ from opwire_shapes import contents, reals
 from opwire_shapes.cells import Cell, Unknown, is_dim
 from opwire_shapes.context import Context
 from opwire_shapes.onnx.decoding import constant, damaged
-from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.onnx.registry import NONE, Result, rule
 
 
 @rule("Constant")
@@ -42,7 +42,7 @@ def constant_(
     return Spec.of(() if value_strings is None else [len(value_strings)], "string")
 
 
-@rule("ConstantOfShape", takes_unranked=True)
+@rule("ConstantOfShape", ranked=NONE)
 def constant_of_shape(ctx: Context, shape: Spec, *, value: Spec | None = None) -> Result:
     value = value or constant((), "float32", [0.0])
     return contents.filled(
@@ -50,7 +50,7 @@ def constant_of_shape(ctx: Context, shape: Spec, *, value: Spec | None = None) -
     )
 
 
-@rule("RandomNormal", "RandomUniform", "DequantizePacked", takes_unranked=True)
+@rule("RandomNormal", "RandomUniform", "DequantizePacked", ranked=NONE)
 def of_given_shape(ctx: Context, *_: Spec, shape: Sequence[int]) -> Result:
     return ctx.sizes(shape)
 
@@ -61,7 +61,7 @@ def multinomial(ctx: Context, x: Spec, *, sample_size: int) -> Result:
     return x.shape[0], sample_size
 
 
-@rule("Shape", takes_unranked=True)
+@rule("Shape", ranked=NONE)
 def shape_(ctx: Context, x: Spec, *, start: int = 0, end: int | None = None) -> Result:
     if x.dims is None:
         is_one = start == -1 and end is None
@@ -69,22 +69,22 @@ def shape_(ctx: Context, x: Spec, *, start: int = 0, end: int | None = None) -> 
     return Spec.of([len(dims := x.dims[start:end])], "int64", dims)
 
 
-@rule("Size", takes_unranked=True)
+@rule("Size", ranked=NONE)
 def size(ctx: Context, x: Spec) -> Result:
     if x.dims is None or (isinstance(x.count, int) and x.count > dtypes.INT64_MAX):
         return ()
     return Spec.of((), "int64", (x.count,))
 
 
-@rule("Range", takes_unranked=True)
+@rule("Range", ranked=NONE)
 def range_(ctx: Context, *inputs: Spec, out_dtype: str) -> Result:
     start, limit, delta = (ctx.cell(x, n) for x, n in zip(inputs, ("start", "limit", "delta")))
     ctx.require(delta != 0, "delta must not be 0")
     if out_dtype in dtypes.FLOAT:
         return (_float_length(ctx, start, limit, delta, out_dtype),)
-    if isinstance(limit, Unknown) and isinstance(delta, int) and delta > 0:
-        if is_dim(start) and ctx.proves(at_least(start, 0)):
-            limit = ctx.at_least_zero(limit, "the end of the range")
+    rises = isinstance(delta, int) and delta > 0
+    if rises and isinstance(limit, Unknown) and is_dim(start) and ctx.proves(at_least(start, 0)):
+        limit = ctx.at_least_zero(limit, "the end of the range")
     if is_dim(start) and is_dim(limit) and is_dim(delta):
         if isinstance(delta, int):
             length = ctx.simplify(range_length(start, limit, delta))
@@ -98,7 +98,7 @@ def range_(ctx: Context, *inputs: Spec, out_dtype: str) -> Result:
 def _float_length(ctx: Context, start: Cell, limit: Cell, delta: Cell, dtype: str) -> Dim:
     if isinstance(start, float) and isinstance(limit, float) and isinstance(delta, float):
         steps = (limit - start) / delta
-        # Runtimes round the difference differently, which matters only this close to a whole number.
+        # Runtimes round differently, which matters only this close to a whole number.
         if math.isfinite(steps) and not 0 < abs(steps - round(steps)) < 1e-5 * abs(steps):
             return max(math.ceil(steps), 0)
     else:
@@ -118,7 +118,7 @@ def one_hot(ctx: Context, indices: Spec, depth: Spec, values: Spec, *, axis: int
     return tuple(dims)
 
 
-@rule("ImageDecoder", takes_unranked=True)
+@rule("ImageDecoder", ranked=NONE)
 def image_decoder(ctx: Context, x: Spec, *, pixel_format: str) -> Result:
     channels = 1 if pixel_format == "Grayscale" else 3
     return ctx.fresh("the image's height"), ctx.fresh("the image's width"), channels

@@ -9,7 +9,7 @@ from opwire_ops.spec import Spec
 from opwire_ops.symbolic import at_least
 from opwire_shapes import contents
 from opwire_shapes.context import Context
-from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.onnx.registry import NONE, Result, rule
 from opwire_shapes.tensors import bare
 
 # The catalog's name for each op whose result is worth computing on small tensors.
@@ -54,7 +54,7 @@ def folded_unary(ctx: Context, x: Spec, *, op: str) -> Result:
     *("RotaryEmbedding", "Selu", "Shrink", "Sigmoid", "Sin", "Sinh", "Softplus", "Softsign"),
     *("Swish", "Tan", "Tanh", "TensorScatter", "ThresholdedRelu", "QuantizeLinear"),
     *("DequantizeLinear", "GroupNormalization", "CumProd"),
-    takes_unranked=True,
+    ranked=NONE,
 )
 def same_shape(ctx: Context, x: Spec, *_: Spec | None, out_dtype: str) -> Result:
     return Spec.unranked(out_dtype) if x.dims is None else x.dims
@@ -73,13 +73,13 @@ def matrices(ctx: Context, x: Spec, k: Spec | None = None) -> Result:
     return x.shape
 
 
-@rule("Identity", takes_unranked=True)
+@rule("Identity", ranked=NONE)
 def identity(ctx: Context, x: Spec) -> Result:
     ctx.copies = 0
     return x
 
 
-@rule("Cast", "CastLike", takes_unranked=True)
+@rule("Cast", "CastLike", ranked=NONE)
 def cast(ctx: Context, x: Spec, like: Spec | None = None, *, out_dtype: str) -> Result:
     if x.dims is None:
         return Spec.unranked(out_dtype)
@@ -122,7 +122,7 @@ def where(ctx: Context, condition: Spec, x: Spec, y: Spec, *, out_dtype: str) ->
     return contents.elementwise(ctx, "where", out, condition, x, y)
 
 
-@rule("Clip", takes_unranked=True)
+@rule("Clip", ranked=NONE)
 def clip(
     ctx: Context, x: Spec, low: Spec | None = None, high: Spec | None = None, *, opset: int
 ) -> Result:

@@ -5,24 +5,22 @@ from contextlib import suppress
 import numpy as np
 
 from opwire_ops.catalog.indexing import take_shape, with_dim
-from opwire_ops.errors import CannotInfer
 from opwire_ops.spec import MAX_RANK, Spec
-from opwire_ops.symbolic import Dim, all_of, any_of, at_least, equal, minimum
+from opwire_ops.symbolic import Dim, Expr, all_of, any_of, at_least, equal, minimum
 from opwire_shapes import contents
-from opwire_shapes.cells import is_dim
 from opwire_shapes.context import Context
-from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.onnx.registry import FIRST, NONE, Result, rule
 from opwire_shapes.tensors import Ranged, bare, cells_of, small_count, with_cells
 
 
 def _require_in_range(ctx: Context, indices: Spec, size: Dim, out: Spec) -> None:
     """This is how a table of positions limits the length of a sequence."""
     known = cells_of(indices) or ()
-    ends = (
-        (indices.low, indices.high) if isinstance(indices, Ranged) else set(filter(is_dim, known))
-    )
-    if isinstance(ends, set) and ends and all(isinstance(end, int) for end in ends):
-        ends = (min(ends), max(ends))
+    numbers = [cell for cell in known if isinstance(cell, int)]
+    ends: list[Dim] = [min(numbers), max(numbers)] if numbers else []
+    ends += dict.fromkeys(cell for cell in known if isinstance(cell, Expr))
+    if isinstance(indices, Ranged):
+        ends += (indices.high, indices.low)
     for end in ends:
         inside = all_of(at_least(size - 1, end), at_least(end, -size))
         if inside is not True:
@@ -64,7 +62,7 @@ def gather_nd(ctx: Context, x: Spec, indices: Spec, *, batch_dims: int = 0) -> R
     return (*indices.shape[:-1], *x.shape[depth:])
 
 
-@rule("ScatterND", takes_unranked=True)
+@rule("ScatterND", ranked=NONE)
 def scatter_nd(
     ctx: Context, x: Spec, indices: Spec, updates: Spec, *, reduction: str = "none"
 ) -> Result:
@@ -77,7 +75,7 @@ def scatter_nd(
     return _stored(x, indices, updates) if reduction == "none" and depth == 1 else x.dims
 
 
-@rule("Scatter", "ScatterElements", takes_unranked=True)
+@rule("Scatter", "ScatterElements", ranked=NONE)
 def scatter(
     ctx: Context, x: Spec, indices: Spec, updates: Spec, *, reduction: str = "none"
 ) -> Result:
@@ -106,7 +104,7 @@ def _count_true(ctx: Context, position: int, mask: Spec, origin: str) -> Dim:
     return ctx.count_true(position, mask.count, origin)
 
 
-@rule("NonZero", takes_unranked=True)
+@rule("NonZero", ranked=NONE)
 def non_zero(ctx: Context, x: Spec) -> Result:
     origin = "the number of non-zero elements"
     if x.dims is None:
@@ -148,15 +146,13 @@ def unique(ctx: Context, x: Spec, *, axis: int | None = None) -> Result:
     ]
 
 
-@rule("TopK", takes_unranked=True)
+@rule("TopK", ranked=FIRST)
 def top_k(ctx: Context, x: Spec, given: Spec | None = None, *, axis: int, k: int = 0) -> Result:
-    if x.dims is None:
-        raise CannotInfer("the rank of the input is unknown.")
-    size = x.dims[ctx.axis(axis, x.rank)]
+    size = x.shape[ctx.axis(axis, x.rank)]
     count = ctx.size(ctx.cell(given, "K") if given else k, "the number of elements taken")
     ctx.require(
         at_least(size, count),
         f"axis {axis} must have at least {count} elements",
         sizes=(size, count),
     )
-    return with_dim(x.dims, axis, count)
+    return with_dim(x.shape, axis, count)

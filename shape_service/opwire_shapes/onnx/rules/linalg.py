@@ -7,7 +7,7 @@ from opwire_ops.errors import CannotInfer
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim
 from opwire_shapes.context import Context
-from opwire_shapes.onnx.registry import Result, Shape, rule
+from opwire_shapes.onnx.registry import NONE, Result, Shape, rule
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
@@ -22,7 +22,7 @@ def quantized_matmul(ctx: Context, a: Spec, scale: Spec, zero: Spec, b: Spec, *_
     return matmul(ctx, a, b)
 
 
-@rule("Gemm", takes_unranked=True)
+@rule("Gemm", ranked=NONE)
 def gemm(
     ctx: Context, a: Spec, b: Spec, c: Spec | None = None, *, transA: int, transB: int, opset: int
 ) -> Result:

@@ -11,7 +11,8 @@ from opwire_ops.spec import Spec
 from opwire_ops.symbolic import maximum
 from opwire_shapes import contents
 from opwire_shapes.context import Context
-from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.onnx.registry import NONE, Result, rule
+from opwire_shapes.onnx.rules.shaping import some_dims
 from opwire_shapes.tensors import bare, with_cells
 
 _FOLDED = {
@@ -25,7 +26,7 @@ _FOLDED = {
 @rule(
     *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "ReduceSumSquare"),
     *_FOLDED,
-    takes_unranked=True,
+    ranked=NONE,
 )
 def reduce(
     ctx: Context,
@@ -44,8 +45,9 @@ def reduce(
     try:
         axes = ctx.ints(given, "axes") if given else axes
     except CannotInfer:
+        assert given
         if not keepdims:
-            raise
+            return some_dims(ctx, x.rank - len(ctx.cells(given, "axes")))
         return tuple(
             1 if dim == 1 else ctx.fresh(f"size {n} of the result", upper=maximum(dim, 1))
             for n, dim in enumerate(x.dims)
@@ -64,11 +66,11 @@ def arg_extreme(ctx: Context, x: Spec, *, axis: int, keepdims: int) -> Result:
     return with_dim(x.shape, ctx.axis(axis, x.rank), *[1] * bool(keepdims))
 
 
-@rule("CumSum", takes_unranked=True)
+@rule("CumSum", ranked=NONE)
 def cumulative_sum(ctx: Context, x: Spec, axis: Spec, *, exclusive: int, reverse: int) -> Result:
     if x.values is None or x.rank != 1 or x.dtype not in dtypes.INDEX or exclusive or reverse:
         return bare(x)
-    sums = accumulate(x.values, lambda a, b: contents.apply(ctx, "add", x.dtype, a, b))  # type: ignore[arg-type,return-value]
+    sums = accumulate(x.values, lambda a, b: contents.apply(ctx, "add", x.dtype, a, b))
     return with_cells(x.shape, x.dtype, sums)
 
 

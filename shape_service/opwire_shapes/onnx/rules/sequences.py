@@ -11,7 +11,7 @@ from opwire_ops.symbolic import Dim, at_least, equal, minimum
 from opwire_shapes.cells import is_dim
 from opwire_shapes.context import Context
 from opwire_shapes.onnx.decoding import dtype_of
-from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.onnx.registry import NONE, Result, rule
 from opwire_shapes.tensors import UNKNOWN, Series, bare
 
 
@@ -49,12 +49,12 @@ def empty(ctx: Context, *, dtype: int = 1) -> Result:
     return Series.holding(0, None, ()) if dtype_of(dtype) != dtypes.UNKNOWN else UNKNOWN
 
 
-@rule("SequenceConstruct", takes_unranked=True)
+@rule("SequenceConstruct", ranked=NONE)
 def construct(ctx: Context, *items: Spec) -> Result:
     return _listing(items)
 
 
-@rule("SequenceInsert", takes_unranked=True)
+@rule("SequenceInsert", ranked=NONE)
 def insert(ctx: Context, sequence: Spec, item: Spec, position: Spec | None = None) -> Result:
     series = _series(sequence)
     if (at := _position(ctx, series, position, MAX_VALUES, spare=1)) is None:
@@ -64,7 +64,7 @@ def insert(ctx: Context, sequence: Spec, item: Spec, position: Spec | None = Non
     return _listing(items)
 
 
-@rule("SequenceErase", takes_unranked=True)
+@rule("SequenceErase", ranked=NONE)
 def erase(ctx: Context, sequence: Spec, position: Spec | None = None) -> Result:
     series = _series(sequence)
     ctx.require(at_least(series.length, 1), "the sequence must not be empty")
@@ -75,7 +75,7 @@ def erase(ctx: Context, sequence: Spec, position: Spec | None = None) -> Result:
     return _listing(items)
 
 
-@rule("SequenceAt", takes_unranked=True)
+@rule("SequenceAt", ranked=NONE)
 def at(ctx: Context, sequence: Spec, position: Spec) -> Result:
     series = _series(sequence)
     if (place := _position(ctx, series, position, 0)) is not None and series.items:
@@ -83,7 +83,7 @@ def at(ctx: Context, sequence: Spec, position: Spec) -> Result:
     return series.element or UNKNOWN
 
 
-@rule("SequenceLength", takes_unranked=True)
+@rule("SequenceLength", ranked=NONE)
 def length(ctx: Context, sequence: Spec) -> Result:
     return Spec.of((), "int64", (sequence.length,) if isinstance(sequence, Series) else None)
 
@@ -110,7 +110,7 @@ def split(ctx: Context, x: Spec, given: Spec | None = None, *, axis: int, keepdi
     return Series.holding(count, piece(step) if is_even else Spec.unranked(x.dtype))
 
 
-@rule("ConcatFromSequence", takes_unranked=True)
+@rule("ConcatFromSequence", ranked=NONE)
 def join(ctx: Context, sequence: Spec, *, axis: int, new_axis: int) -> Result:
     series = _series(sequence)
     ctx.require(at_least(series.length, 1), "the sequence must not be empty")
@@ -126,16 +126,16 @@ def join(ctx: Context, sequence: Spec, *, axis: int, new_axis: int) -> Result:
     return Spec.of(dims, item.dtype)
 
 
-@rule("Optional", takes_unranked=True)
+@rule("Optional", ranked=NONE)
 def optional(ctx: Context, x: Spec | None = None) -> Result:
     return Series.holding(1, x or UNKNOWN, is_optional=True)
 
 
-@rule("OptionalGetElement", takes_unranked=True)
+@rule("OptionalGetElement", ranked=NONE)
 def optional_element(ctx: Context, x: Spec) -> Result:
     return (x.element or UNKNOWN) if isinstance(x, Series) and x.is_optional else x
 
 
-@rule("OptionalHasElement", takes_unranked=True)
+@rule("OptionalHasElement", ranked=NONE)
 def optional_has_element(ctx: Context, x: Spec | None = None) -> Result:
     return ()

@@ -13,7 +13,7 @@ from opwire_ops.symbolic.dims import product
 from opwire_shapes import contents
 from opwire_shapes.cells import Cell, is_dim
 from opwire_shapes.context import Context
-from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.onnx.registry import FIRST, NONE, Result, rule
 from opwire_shapes.tensors import Ranged, reshaped
 
 
@@ -23,15 +23,14 @@ def _as(ctx: Context, x: Spec, dims: Sequence[Dim]) -> Spec:
     return reshaped(x, dims)
 
 
-@rule("Reshape", takes_unranked=True)
+@rule("Reshape", ranked=NONE)
 def reshape(ctx: Context, x: Spec, shape: Spec, *, allowzero: int = 0) -> Result:
     cells = ctx.cells(shape, "the shape")
     has_rest = -1 in cells
     sizes = [_target(ctx, x, axis, cell, allowzero, has_rest) for axis, cell in enumerate(cells)]
-    if x.dims is not None and not has_rest and sizes.count(None) == 1:
-        # Whatever the data says, this size is what the others leave.
-        if ctx.proves(all_of(*(at_least(size, 1) for size in sizes if size is not None))):
-            sizes[sizes.index(None)] = -1
+    is_lone = x.dims is not None and not has_rest and sizes.count(None) == 1
+    if is_lone and ctx.proves(all_of(*(at_least(size, 1) for size in sizes if size is not None))):
+        sizes[sizes.index(None)] = -1  # Whatever the data says, it is what the others leave.
     dims = [
         ctx.fresh(f"size {axis} of the result")
         if size is None or (size == -1 and x.dims is None)
@@ -74,7 +73,7 @@ def _target(
     return ctx.simplify(cell + copied * maximum(0, 1 - cell))
 
 
-@rule("Flatten", takes_unranked=True)
+@rule("Flatten", ranked=NONE)
 def flatten(ctx: Context, x: Spec, *, axis: int) -> Result:
     if x.dims is None:
         return ctx.fresh("the rows of the result"), ctx.fresh("the columns of the result")
@@ -90,11 +89,11 @@ def unsqueeze(
         try:
             axes = ctx.ints(given, "axes")
         except CannotInfer:
-            return _some_dims(ctx, x.rank + len(ctx.cells(given, "axes")))
+            return some_dims(ctx, x.rank + len(ctx.cells(given, "axes")))
     return reshaped(x, shaping.expand_dims_shape(ctx, x, axis=axes).shape)
 
 
-def _some_dims(ctx: Context, rank: int) -> Result:
+def some_dims(ctx: Context, rank: int) -> Result:
     ctx.require(rank >= 0, "there are more axes than dims")
     return tuple(ctx.fresh(f"size {axis} of the result") for axis in range(rank))
 
@@ -107,7 +106,7 @@ def squeeze(
         try:
             axes = ctx.ints(given, "axes")
         except CannotInfer:
-            return _some_dims(ctx, x.rank - len(ctx.cells(given, "axes")))
+            return some_dims(ctx, x.rank - len(ctx.cells(given, "axes")))
     dropped = {ctx.axis(axis, x.rank, "each of axes") for axis in axes}
     for axis in dropped:
         ctx.equal(x.shape[axis], 1, f"axis {axis} must have size 1")
@@ -137,14 +136,13 @@ def expand(ctx: Context, x: Spec, shape: Spec) -> Result:
     return _as(ctx, x, dims) if dims == x.dims else contents.stretched(x, dims)
 
 
-@rule("Tile")
+@rule("Tile", ranked=FIRST)
 def tile(ctx: Context, x: Spec, repeats: Spec) -> Result:
-    ctx.equal(repeats.count, x.rank, "repeats must have one entry for each axis")
-    counts = ctx.shape_from(repeats, "repeats")
+    counts = [ctx.size(cell, "a repeat count") for cell in ctx.exactly(repeats, x.rank, "repeats")]
     out = shaping.tile_shape(ctx, x, repeat_times=counts)
     if isinstance(x, Ranged):
         return reshaped(x, out.shape)
-    return contents.rearranged(out, lambda array: np.tile(array, counts), x)  # type: ignore[arg-type]
+    return contents.rearranged(out, lambda array: np.tile(array, np.array(counts, int)), x)
 
 
 @rule("DepthToSpace", "SpaceToDepth")

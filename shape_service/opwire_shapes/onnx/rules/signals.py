@@ -4,19 +4,19 @@ from opwire_ops.catalog.indexing import with_dim
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, at_least
 from opwire_shapes.context import Context
-from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.onnx.registry import NONE, Result, rule
 
 
 def _length(ctx: Context, tensor: Spec, name: str) -> Dim:
     return ctx.size(ctx.cell(tensor, name), name)
 
 
-@rule("BlackmanWindow", "HammingWindow", "HannWindow", takes_unranked=True)
+@rule("BlackmanWindow", "HammingWindow", "HannWindow", ranked=NONE)
 def window(ctx: Context, size: Spec) -> Result:
     return (_length(ctx, size, "the window's size"),)
 
 
-@rule("MelWeightMatrix", takes_unranked=True)
+@rule("MelWeightMatrix", ranked=NONE)
 def mel_weights(ctx: Context, bins: Spec, dft_length: Spec, *_: Spec) -> Result:
     return _length(ctx, dft_length, "dft_length") // 2 + 1, _length(ctx, bins, "num_mel_bins")
 

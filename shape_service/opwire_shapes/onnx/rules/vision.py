@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opwire_ops.errors import CannotInfer
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, maximum, minimum
 from opwire_shapes import contents, reals
 from opwire_shapes.cells import Cell, is_dim
 from opwire_shapes.context import Context
-from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.onnx.registry import FIRST, NONE, Result, rule
+from opwire_shapes.onnx.rules.shaping import some_dims
 from opwire_shapes.reals import Real
 
 
@@ -24,7 +24,7 @@ def _scaled(ctx: Context, size: Dim, scale: Cell) -> Dim:
             return size
         if isinstance(size, int):
             with np.errstate(over="ignore"):
-                return int(min(np.float32(size) * np.float32(scale), 2.0**64))
+                return int(min(float(np.float32(size) * np.float32(scale)), 2.0**64))
         upper = size * min(math.ceil(scale + 1e-3), 2**40)
     if real := contents.as_real(scale, "float32"):
         exact = reals.floor(ctx, reals.multiply(ctx, Real(size), real), "float32")
@@ -33,11 +33,11 @@ def _scaled(ctx: Context, size: Dim, scale: Cell) -> Dim:
     return ctx.fresh("a scaled size", upper=upper)
 
 
-def _is_given(ctx: Context, tensor: Spec | None) -> bool:
+def _is_given(tensor: Spec | None) -> bool:
     return tensor is not None and (tensor.dims is None or tensor.count != 0)
 
 
-@rule("Resize", "Upsample", takes_unranked=True)
+@rule("Resize", "Upsample", ranked=FIRST)
 def resize(
     ctx: Context,
     x: Spec,
@@ -49,16 +49,12 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     coordinate_transformation_mode: str = "",
 ) -> Result:
-    if x.dims is None:
-        raise CannotInfer("the rank of the input is unknown.")
     factors, sizes = (*given[op == "Resize" and opset >= 11 :], None, None)[:2]
-    chosen, dims = ctx.axes(axes or range(x.rank), x.rank), list(x.dims)
-    source = sizes if _is_given(ctx, sizes) else factors
-    cells: Sequence[Cell] = scales
-    if source:
-        if source.dims is not None:
-            ctx.equal(source.count, len(chosen), "there must be one scale or size for each axis")
-        cells = source.values or [None] * len(chosen)
+    chosen, dims = ctx.axes(axes or range(x.rank), x.rank), list(x.shape)
+    if factors and sizes and _is_given(factors) and not sizes.is_concrete:
+        return some_dims(ctx, x.rank)  # Either may turn out to be the empty one.
+    source = sizes if _is_given(sizes) else factors
+    cells = ctx.exactly(source, len(chosen), "scales or sizes") if source else scales
     ctx.require(len(cells) == len(chosen), "there must be one scale or size for each axis")
     old, new = [dims[axis] for axis in chosen], []
     if source and source is sizes:
@@ -114,7 +110,7 @@ def max_roi_pool(ctx: Context, x: Spec, rois: Spec, *, pooled_shape: Sequence[in
     return rois.shape[0], x.shape[1], *pooled_shape
 
 
-@rule("NonMaxSuppression", takes_unranked=True)
+@rule("NonMaxSuppression", ranked=NONE)
 def non_max_suppression(
     ctx: Context, boxes: Spec, scores: Spec, most: Spec | None = None, *_: Spec | None
 ) -> Result:

@@ -8,7 +8,7 @@ from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, at_least, equal, maximum, minimum
 from opwire_ops.symbolic.dims import product
 from opwire_shapes.context import Context
-from opwire_shapes.onnx.registry import Result, rule
+from opwire_shapes.onnx.registry import NONE, Result, rule
 
 Ints = Sequence[int]
 
@@ -65,12 +65,12 @@ def _ranked(ctx: Context, x: Spec, rank: int) -> Spec:
 
 def _positions(ctx: Context, size: Dim, window: _Window) -> Dim:
     room = window.room(size)
-    requirement = f"a window of {window.reach} must fit in the padded size {size + window.before + window.after}"
+    requirement = f"a window of {window.reach} must fit in the padded size {room + window.reach}"
     ctx.require(at_least(room, 0), requirement, sizes=(size, window.reach))
     return room // window.stride + 1
 
 
-@rule("Conv", "ConvInteger", "DeformConv", "QLinearConv", takes_unranked=True)
+@rule("Conv", "ConvInteger", "DeformConv", "QLinearConv", ranked=NONE)
 def conv(
     ctx: Context,
     x: Spec,
@@ -100,7 +100,7 @@ def conv(
     return n, w.dims[0], *(_positions(ctx, size, each) for size, each in zip(sizes, windows))
 
 
-@rule("ConvTranspose", takes_unranked=True)
+@rule("ConvTranspose", ranked=NONE)
 def conv_transpose(
     ctx: Context,
     x: Spec,
@@ -140,7 +140,7 @@ def _spread(ctx: Context, size: Dim, window: _Window, extra: int = 0) -> Dim:
     return out
 
 
-@rule("AveragePool", "LpPool", "MaxPool", takes_unranked=True)
+@rule("AveragePool", "LpPool", "MaxPool", ranked=NONE)
 def pool(
     ctx: Context,
     x: Spec,
