@@ -30,7 +30,8 @@ def pages_with(language):
 
 
 @pages_with("pycon")
-def test_python_examples(page, server):
+def test_python_examples(page, server, monkeypatch):
+    monkeypatch.chdir(ROOT)
     text = "\n".join(blocks(page, "pycon")).replace(DOCUMENTED_ADDRESS, server.address)
     session = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     assert session.examples
@@ -45,6 +46,8 @@ def test_shell_examples(page, server, tmp_path):
     env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     examples = re.findall(r"^\$ (.*\n(?:> .*\n)*)((?:(?!\$ ).*\n)*)", text, re.M)
     assert examples
+    for folder in ("examples", "protos", "tests"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
     for command, shown in examples:
         command = command.replace("\n> ", "\n")
         output = subprocess.check_output(command, shell=True, cwd=tmp_path, env=env, text=True)

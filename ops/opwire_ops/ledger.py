@@ -35,12 +35,9 @@ class Ledger:
         if isinstance(condition, bool):
             return condition
         plain = self.facts.reduce(condition)
-        if plain is False or not self.facts.learn(condition):
-            return False
-        if not isinstance(plain, bool):
-            self.constraints += [
-                Constraint(p, node, reason, assumed) for p in parts_of(plain, "and")
-            ]
+        if isinstance(plain, bool) or not self.facts.learn(condition):
+            return plain is True
+        self.constraints += [Constraint(p, node, reason, assumed) for p in parts_of(plain, "and")]
         return True
 
     def count_true(self, mask: int, total: Dim, origin: str, node: str) -> Dim:

@@ -119,6 +119,6 @@ def answer_shapes(link: WorkerEnd, frame: Frame) -> None:
         raise ResourceExhausted(
             f"the response would take {len(reply):,} bytes, and the limit is "
             f"{MAX_MESSAGE_BYTES:,}. Ask for compact values, or split the graph.",
-            "LIMIT_EXCEEDED",
+            "RESPONSE_TOO_LARGE",
         )
     link.send(Frame(Kind.RESULT, reply))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from opwire_ops.errors import ShapeError
 from opwire_ops.inference import Constraint, Symbol
 from opwire_ops.symbolic import Condition, Formula, all_of, dims
-from opwire_ops.symbolic.conditions import Junction, parts_of
+from opwire_ops.symbolic.conditions import Junction, negated, parts_of
 from opwire_ops.symbolic.facts import Facts
 from opwire_ops.symbolic.simplifier import length
 from opwire_shapes import algebra
@@ -65,13 +65,15 @@ def shortened(
             # Each was already reduced by those before it, so the later and plainer go first.
             for n in sorted(group, key=lambda n: (complexity(plain[n].condition), -n)):
                 budget.check()
-                short = facts.reduce(plain[n].condition)
+                short = facts.reduce_quickly(plain[n].condition)
+                if isinstance(short, Junction) and facts.implies(negated(short), False):
+                    short = True
                 if not facts.learn(plain[n].condition):
                     raise _never(plain[n], [*given, *constraints])
                 parts = parts_of(short, "and") if isinstance(short, Formula) else ()
                 kept[n] = [replace(plain[n], condition=part) for part in parts]
     found = _without_weaker_bounds([each for n in plain for each in kept[n]], facts, budget)
-    return found + [each for each in partial if facts.decide(each.condition) is not True]
+    return found + [each for each in partial if facts.reduce_quickly(each.condition) is not True]
 
 
 def _without_weaker_bounds(

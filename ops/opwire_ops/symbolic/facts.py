@@ -179,6 +179,11 @@ class Facts:
                 kept.remove(part)
         return join(joined.operator, kept)
 
+    def reduce_quickly(self, condition: Condition) -> Condition:
+        """`reduce`, without comparing the condition's alternatives with each other."""
+        with self._probe(True):
+            return self.reduce(condition)
+
     @contextmanager
     def _probe(self, condition: Condition) -> Iterator[bool]:
         """`supposing`, with no further cases tried inside, which keeps the cost bounded."""
@@ -211,10 +216,13 @@ class Facts:
         """Take `condition` as true. If it cannot be, learn nothing and give False."""
         if isinstance(condition, bool):
             return condition
-        mark, outer = self._known.mark(), self._pending
-        self._pending = deque()
+        mark, outer = self._known.mark(), (self._pending, self._probing)
+        # Trying cases makes a condition shorter, which is not worth the time if nobody reads it.
+        is_shortened = (condition, False) in self._known.conclusions
+        self._pending, self._probing = deque(), self._probing or not is_shortened
         try:
             self._take(condition)
+            self._probing = True
             for _ in range(_MAX_CONSEQUENCES):
                 if not self._pending or self._known.effort <= -_EFFORT:
                     break
@@ -223,7 +231,8 @@ class Facts:
             self._known.undo(mark)
             return False
         finally:
-            self._pending = outer
+            self._pending, self._probing = outer
+            self._known.conclusions = {}
         return True
 
     def _take(self, condition: Condition) -> None:
