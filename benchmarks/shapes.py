@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import onnx
 import onnx_ir
@@ -44,7 +45,8 @@ def cold(work: Callable[[], object]) -> Callable[[], object]:
 
 
 def onnxruntime_tool(model: onnx.ModelProto) -> None:
-    with contextlib.suppress(Exception):  # It gives up on some models, and that time counts.
+    # On some models it gives up, and would first save a copy in the working folder.
+    with mock.patch("onnx.save_model"), contextlib.suppress(Exception):
         SymbolicShapeInference.infer_shapes(model, auto_merge=True)
 
 

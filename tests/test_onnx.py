@@ -35,12 +35,12 @@ def scaled(scale):
 
 # A name, the model, the dims of y, and the constraints. An assumption starts with "?".
 PROBES = [
-    ("broadcast", build(NM, "y = Add(x, w)"), "broadcast(N, M)", ["N == 1 or M == 1 or M == N"]),
+    ("broadcast", build(NM, "y = Add(x, w)"), "broadcast(M, N)", ["N == 1 or M == 1 or M == N"]),
     ("concat", build(NM, "y = Concat<axis = 0>(x, w)"), "M + N", []),
     ("x[:8]", build(N, "y = Slice(x, a, b)", a=[0], b=[8]), "min(N, 8)", []),
     ("x[2:]", build(N, "y = Slice(x, a, b)", a=[2], b=[END]), "max(0, N - 2)", []),
     ("x[-3:]", build(N, "y = Slice(x, a, b)", a=[-3], b=[END]), "min(N, 3)", []),
-    ("x[:M]", build(NM, "b = Shape(w) y = Slice(x, a, b)", a=[0]), "min(N, M)", []),
+    ("x[:M]", build(NM, "b = Shape(w) y = Slice(x, a, b)", a=[0]), "min(M, N)", []),
     ("x[::-1]", build(N, "y = Slice(x, a, b, k, a)", a=[-1], b=[-END], k=[0]), "N", []),
     ("x[-3::-1]", build(N, "y = Slice(x, a, b, k, s)", a=[-3], b=[-END], k=[0], s=[-1]), None, []),
     ("x[:int32]", build(N, "y = Slice(x, a, b)", a=[0], b=[2**31 - 1]), "N", ["?N <= 2147483646"]),
@@ -157,8 +157,89 @@ PROBES = [
             ),
             k=2,
         ),
-        "M + u*",
+        "M + min(N, 3)",
         [],
+    ),
+    (
+        "loop stops on data",
+        build(
+            NM, LENGTH + loop("n", "u = Concat<axis = 0>(v, w)", "w", BY_DATA.replace("c =", "d ="))
+        ),
+        "M * u*",
+        [],
+    ),
+    (
+        "while loop",
+        build(
+            NM,
+            LENGTH + "g = Less(a, n) z, y = Loop(m, g, a) "
+            "<body = b (int64 i, bool c, int64 v) => (bool d, u, p) "
+            "{ u = Add(v, k) d = Less(u, n) p = Relu(w) }>",
+            a=0,
+            k=2,
+            m=END,
+        ),
+        "(N + 1) // 2, M",
+        ["?N >= 1"],
+    ),
+    (
+        "a turn of rank 1",
+        build(
+            "float[5,N] x",
+            TRUE + "y = Loop(m, g) <body = b (int64[1] i, bool c) => (bool d, u) "
+            "{ d = Identity(c) u = Gather(x, i) }>",
+            m=3,
+        ),
+        "3, 1, N",
+        [],
+    ),
+    (
+        "squeeze by If",
+        build(
+            NM,
+            LENGTH + "c = Equal(n, k) " + branches("p = Squeeze(x, a)", "q = Identity(x)"),
+            k=1,
+            a=[0],
+        ),
+        "N",
+        ["?N != 1"],
+    ),
+    (
+        "unbind",
+        build("float[3,N] x", "s = SplitToSequence<keepdims = 0>(x, k) y = SequenceAt(s, k)", k=1),
+        "N",
+        [],
+    ),
+    (
+        "uneven pieces",
+        build("float[N,4] x", "s = SplitToSequence(x, k) y = SequenceAt(s, a)", k=2, a=0),
+        "u0, 4",
+        ["N >= 1"],
+    ),
+    (
+        "a stride past the kernel",
+        build(
+            "float[1,1,N] x, float[1,1,1] w",
+            'y = ConvTranspose<strides = [2], auto_pad = "SAME_UPPER">(x, w)',
+        ),
+        "1, 1, 2 * N - 1",
+        None,
+    ),
+    (
+        "flip from N - 1",
+        build(N, "s = Shape(x) a = Add(s, m) y = Slice(x, a, b, k, m)", m=[-1], b=[-END], k=[0]),
+        None,
+        [],
+    ),
+    (
+        "a product of floats",
+        build(
+            "float[N,M] x",
+            "s = Shape(x) f = Cast<to = 1>(s) p = ReduceProd(f) "
+            "n = Cast<to = 7>(p) y = ConstantOfShape(n)",
+        ),
+        "M * N",
+        None,
     ),
     (
         "one scalar, two ranges",
@@ -384,3 +465,31 @@ def test_dtypes_that_no_op_takes_are_described(shapes):
     inference = shapes.infer_onnx(build("uint32[N] x", "y = Cast<to = 22>(x)", 21), bind={"N": 5})
     assert [*map(str, inference.values.values())] == ["uint32[5]", "int4[5]"]
     assert inference.memory.peak_bytes == 20 + 3
+
+
+def test_equal_ratios_may_be_different_floats(shapes):
+    body = f"s = Shape(x) f = Cast<to = 1>(s) p = Constant<value_float = {1 / 7}>() "
+    body += f"q = Constant<value_float = {1 / 3}>() "
+    for n, (a, b) in enumerate(("pq", "qp")):
+        body += f"a{n} = Mul(f, {a}) b{n} = Mul(a{n}, {b}) c{n} = Ceil(b{n}) "
+        body += f"d{n} = Cast<to = 7>(c{n}) e{n} = ConstantOfShape(d{n}) "
+    model = build(N, body + "y = Concat<axis = 0>(e0, e1)")
+    arrays = Runner(model)({"x": np.zeros(21, "float32")})
+    assert arrays["e0"].shape != arrays["e1"].shape
+    check_shapes(shapes.infer_onnx(model), arrays, {"N": 21})
+
+
+def test_subgraphs_keep_their_declarations_and_initializers(shapes):
+    model = build("float[N] x, bool c", branches("p = acme.F(x)", "q = Concat<axis = 0>(x, w)"))
+    then, otherwise = (each.g for each in model.graph.node[0].attribute)
+    then.output[0].CopyFrom(helper.make_tensor_value_info("p", 1, ["N"]))
+    otherwise.initializer.append(helper.make_tensor("w", 1, [0], []))
+    otherwise.input.append(helper.make_tensor_value_info("w", 1, [0]))
+    assert shapes.infer_onnx(model).outputs == [Spec(["N"], "float32")]
+
+
+def test_the_items_of_a_sequence_may_differ(shapes):
+    body = "p = SequenceAt(s, a) q = SequenceAt(s, b) y = Concat<axis = 0>(p, q)"
+    inference = shapes.infer_onnx(build("seq(float[K,4]) s", body, a=0, b=1))
+    assert inference.outputs == [Spec(["u0 + u1", 4], "float32")]
+    assert [*map(str, inference.constraints)] == ["s_length >= 2"]

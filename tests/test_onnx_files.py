@@ -44,6 +44,11 @@ def test_weights_are_not_sent(server, tmp_path):
     with Proxy(server.address) as proxy, ow.connect(proxy.address) as client:
         for model in (tmp_path / "m.onnx", weighty(), weighty().SerializeToString()):
             assert client.infer_onnx(model).outputs == [OUTPUT]
+        listed = build("float[N] x", "y = Concat<axis = 0>(x, k)")
+        listed.graph.node.insert(
+            0, helper.make_node("Constant", [], ["k"], value_floats=[0.5] * 9999)
+        )
+        assert client.infer_onnx(listed).outputs == [ow.Spec(["N + 9999"], "float32")]
         assert proxy.uploaded < 10_000
 
 
@@ -62,10 +67,15 @@ def test_external_data_goes_with_the_annotated_model(shapes, tmp_path, out):
 def test_external_data_is_never_overwritten(shapes, tmp_path):
     path = save_external(tmp_path / "here")
     (tmp_path / "w.bin").write_text("someone else's")
+    (tmp_path / "here/link.onnx").symlink_to(tmp_path / "w.bin")
     before = {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
-    for out in ("there.onnx", "here/w.bin", "nowhere/m.onnx", "here"):
+    for out in ("there.onnx", "here/w.bin", "nowhere/m.onnx", "here", "here/link.onnx", "a\0"):
         with pytest.raises(ow.InvalidArgument, match="cannot write"):
             shapes.infer_onnx(path, out=tmp_path / out)
+    (tmp_path / "empty").mkdir()
+    for out in ("here/w.bin", "empty/m.onnx"):
+        with pytest.raises(ow.InvalidArgument, match="cannot write"):
+            shapes.infer_onnx(path.read_bytes(), out=tmp_path / out)
     assert {file: file.read_bytes() for file in tmp_path.rglob("*.*")} == before
 
 
@@ -86,6 +96,14 @@ def test_external_data_outside_the_folder_is_not_read(shapes, tmp_path):
         path.write_bytes(model.SerializeToString())
         with pytest.raises(ow.InvalidArgument, match="not in the model's folder"):
             shapes.infer_onnx(path)
+
+
+def test_a_size_that_the_caller_fixes_is_written_in_the_inputs(shapes, tmp_path):
+    model = build("float[N,M] x", "a = Relu(x) y = Shape(a)")
+    for options in ({"bind": {"N": 8}}, {"assume": ["N == 8"]}):
+        shapes.infer_onnx(model, out=tmp_path / "m.onnx", **options)
+        inputs = onnx.load(tmp_path / "m.onnx").graph.input[:]
+        assert inputs == [helper.make_tensor_value_info("x", 1, [8, "M"])]
 
 
 def test_stale_annotations_are_replaced(shapes, tmp_path):

@@ -1,5 +1,6 @@
 """Whole graphs: contents, facts, questions, memory, custom ops and limits."""
 
+import contextlib
 import itertools
 import random
 import time
@@ -111,10 +112,10 @@ def test_facts_work_in_any_order(shapes):
 @pytest.mark.parametrize(
     ("facts", "message"),
     [
-        (["H <= 3", "H >= 5"], "the assumption H >= 5 can never hold. H <= 3: you assumed it"),
+        (["H <= 3", "H >= 5"], "H >= 5 can never hold, but you assumed it. H <= 3: you assumed it"),
         (["H % 4 == 1"], "must be even.* H % 4 == 1: you assumed it"),
         (["seq >= 2", "total == past + seq + 1"], "must broadcast"),
-        (["1 > 2"], "assumption 0 can never hold"),
+        (["1 > 2"], "assumption number 1 can never hold"),
     ],
 )
 def test_facts_that_rule_the_graph_out(shapes, facts, message):
@@ -190,7 +191,7 @@ def test_shapes_and_memory_at_a_binding(shapes):
     assert shapes.infer_graph(graph, ["N <= 10"], bind={}).memory.peak_bytes == 270
     assert shapes.infer_graph(graph, bind={}).memory.peak_bytes is None
     for bind, message in (
-        ({"N": 1, "u0": 4}, "u0 = 4 breaks a bound"),
+        ({"N": 1, "u0": 4}, r"break 0 <= u0 <= 3 \* N"),
         ({"M": 1}, "no size 'M'"),
         ({"N": -1}, "must give sizes"),
     ):
@@ -239,6 +240,53 @@ def test_a_declared_rule(shapes):
 def test_bad_rules(shapes, rule, message):
     with pytest.raises(ow.InvalidArgument, match=message):
         shapes.infer_graph(CUSTOM, rules=[rule])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "requires", "dims"),
+    [
+        ("T[L]", "T[L + max(k, 0)]", [], [10]),
+        ("T[L]", "T[L + k]", ["k == -3"], [7]),
+        ("T[L]", "T[L + k]", ["k >= 0"], None),
+        ("T[L + 12]", "T[L + 5]", [], None),
+    ],
+)
+def test_a_rule_with_negative_numbers(shapes, inputs, outputs, requires, dims):
+    graph = Graph({"x": f32(10)}, [Node("shift", ["x"], {"k": -3}, ["y"])], ["y"])
+    with contextlib.nullcontext() if dims else pytest.raises(ow.ShapeError):
+        inference = shapes.infer_graph(graph, rules=[Rule("shift", [inputs], [outputs], requires)])
+        assert inference.outputs == [f32(*dims)]
+
+
+def identity(*dims):
+    return Graph({"x": f32(*dims)}, [], ["x"])
+
+
+def test_a_binding_is_checked_against_every_fact(shapes):
+    sizes = " or ".join(f"a == {64 * n}" for n in range(1, 30))
+    assert shapes.infer_graph(identity("a"), [sizes], bind={"a": 128}).memory.peak_bytes == 512
+    with pytest.raises(ow.ShapeError, match="a == 100: you bound it"):
+        shapes.infer_graph(identity("a"), [sizes], bind={"a": 100})
+
+
+def test_bounds_reach_the_peak_memory(shapes):
+    def peak(graph, facts=(), **sizes):
+        return shapes.infer_graph(graph, facts, bind=sizes).memory.peak_bytes
+
+    def select(x):
+        for limit in range(20):
+            x = x[x > limit]
+        return x
+
+    assert peak(identity("a", "b", "c"), ["a <= b", "b <= c", "c <= 10"]) == 4000
+    assert peak(identity("a", "c", "a - c"), ["a <= 0"], a=0, c=0) == 0
+    assert peak(ow.capture(select, f32("N")), N=3) == 12 + 3 + 12
+    assert peak(identity(*[2**62] * 20, "N")) is peak(identity("N"), N=2**62) is None
+
+
+def test_an_input_of_unknown_rank_is_remarked_on(shapes):
+    graph = Graph({"x": Spec(None, "float32")}, [Node("exp", ["x"], {}, ["y"])], ["y"])
+    assert shapes.infer_graph(graph).diagnostics == ["the rank of the input x is unknown."]
 
 
 def calling(depth, leaf):

@@ -129,7 +129,7 @@ INNER = {"axes": [0], "starts": [1], "ends": [-1]}
             "lerp",
             [f32("N"), f32("M"), f32()],
             {},
-            ["broadcast(N, M)"],
+            ["broadcast(M, N)"],
             ["N == 1 or M == 1 or M == N"],
         ),
         ("lerp", [f32("N"), f32(3), f32()], {}, ["3"], ["N == 1 or N == 3"]),
@@ -140,7 +140,7 @@ INNER = {"axes": [0], "starts": [1], "ends": [-1]}
         ("pad", [f32("N // M")], {"paddings": [0, 0]}, ["N // M"], ["M >= 1"]),
         ("slice", [f32("N")], INNER, ["max(0, N - 2)"], []),
         ("slice", [f32("N")], {**INNER, "starts": [0], "ends": [2**63 - 1]}, ["N"], []),
-        ("slice", [f32("N")], {**INNER, "starts": [0], "ends": ["K"]}, ["min(N, K)"], []),
+        ("slice", [f32("N")], {**INNER, "starts": [0], "ends": ["K"]}, ["min(K, N)"], []),
         (
             "set_value_with_tensor",
             [f32("N"), f32("K")],

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from opwire._files import replacing
-from opwire._protobuf_fields import Buffer, Malformed, fields, header, read_varint
+from opwire._protobuf_fields import Buffer, Malformed, fields, header, number_field, read_varint
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.spec import MAX_FLOAT_VALUES, MAX_VALUES
 
@@ -27,12 +27,15 @@ _PARTS: dict[str, dict[int, str | None]] = {
     "sparse": {1: "tensor", 2: "tensor"},
 }
 _GRAPH, _OUTPUT, _VALUE_INFO = 7, 12, 13
+_ATTRIBUTE_NAME, _TENSOR, _FLOATS, _ATTRIBUTE_TYPE = 1, 5, 7, 20
+_FLOAT, _IS_TENSOR = 1, 4  # A dtype, and an attribute type.
 _DIMS, _DATA_TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
 # The element sizes of the dtypes whose contents can decide a shape.
 _INTEGER_BYTES = {2: 1, 3: 1, 5: 2, 6: 4, 7: 8, 9: 1}
 _FLOAT_BYTES = {1: 4, 10: 2, 11: 8}
 
 _SMALL_NODE_BYTES = 512  # It is quicker to send such a node than to look inside.
+_LONG_LIST_BYTES = 1024
 _MAX_DEPTH = 100  # protobuf's own limit
 _COPY_BYTES = 16 << 20
 
@@ -69,6 +72,8 @@ class OnnxFile:
     def _stripped(self, kind: str, at: int, stop: int, depth: int) -> bytes:
         if kind == "tensor":
             return self._tensor(at, stop)
+        if kind == "attribute" and stop - at > _LONG_LIST_BYTES and (short := self._list(at, stop)):
+            return short
         if depth > _MAX_DEPTH:
             raise InvalidArgument("the model's subgraphs nest too deeply.", "LIMIT_EXCEEDED")
         data, parts, pieces = self._data, _PARTS[kind], []
@@ -85,6 +90,25 @@ class OnnxFile:
                 pieces += (header(number, len(inner)), inner)
             at = end
         return b"".join([*pieces, data[at:stop]])
+
+    def _list(self, at: int, stop: int) -> bytes | None:
+        """An attribute that holds weights as a list of floats, without them."""
+        data, kept, count = self._data, {}, 0
+        for number, start, value, end in fields(data, at, stop):
+            if number == _FLOATS:
+                count += (end - value) // 4
+            else:
+                kept[number] = data[start:end]
+        if not count:
+            return None
+        if not kept.get(_ATTRIBUTE_NAME, b"").endswith(b"value_floats"):
+            return b"".join(kept.values())
+        tensor = number_field(_DIMS, count) + number_field(_DATA_TYPE, _FLOAT)
+        name, kind = (
+            header(_ATTRIBUTE_NAME, 5) + b"value",
+            number_field(_ATTRIBUTE_TYPE, _IS_TENSOR),
+        )
+        return name + header(_TENSOR, len(tensor)) + tensor + kind
 
     def _tensor(self, at: int, stop: int) -> bytes:
         data, kept, dims, dtype, is_external = self._data, [], [], 0, False
@@ -136,8 +160,13 @@ class OnnxFile:
         return b""
 
     def write(self, out: str | os.PathLike[str], annotations: bytes) -> None:
-        """Copy the model, byte for byte but for the graph's `value_info` and `output`."""
+        """Copy the model, byte for byte but for the fields of the graph that `annotations` has."""
         data, out = self._data, Path(out)
+        replaced = {
+            _OUTPUT,
+            _VALUE_INFO,
+            *(n for n, *_ in fields(annotations, 0, len(annotations))),
+        }
         others: list[tuple[int, int]] = []
         graph: list[tuple[int, int]] = []
         for number, start, value, end in fields(data, 0, len(data)):
@@ -145,7 +174,7 @@ class OnnxFile:
                 others.append((start, end))
                 continue
             inner = fields(data, value, end)
-            graph += [(s, e) for n, s, _, e in inner if n not in (_OUTPUT, _VALUE_INFO)]
+            graph += [(s, e) for n, s, _, e in inner if n not in replaced]
         length = sum(end - start for start, end in graph) + len(annotations)
         with replacing(out) as partial, partial.open("wb") as file:
             self._copy_external_data(out)
@@ -157,14 +186,14 @@ class OnnxFile:
 
     def _copy_external_data(self, out: Path) -> None:
         """A model finds its data beside itself."""
-        if not self._path:
-            return
+        if self._locations and out.resolve().parent != out.parent.resolve():
+            raise _bad_file(f"cannot write {out}: it links to another folder than its weights'.")
         copies = []
         for location in self._locations:
-            source, target = self._beside(self._path, location), self._beside(out, location)
+            source, target = self._beside(self._path or out, location), self._beside(out, location)
             if os.path.realpath(out) in map(os.path.realpath, (source, target)):
                 raise _bad_file(f"cannot write {out}: the model keeps its weights there.")
-            if os.path.realpath(source) == os.path.realpath(target):
+            if self._path and os.path.realpath(source) == os.path.realpath(target):
                 continue
             if not source.is_file():
                 raise _bad_file(f"cannot write {out}: its weights, {source}, are missing.")
@@ -184,8 +213,12 @@ def opened(model: Any, out: object = None) -> Iterator[OnnxFile]:
     if out is not None:
         if not isinstance(out, str | os.PathLike):
             raise InvalidArgument(f"out must be a path, not {quote(out)}.")
-        if not os.path.isdir(Path(out).parent) or (os.path.exists(out) and not os.path.isfile(out)):
-            raise _bad_file(f"cannot write {out}: it must be a file in a folder that exists.")
+        folder, name = os.path.split(os.fsdecode(out))
+        is_free = os.path.isfile(out) or not os.path.exists(out)
+        if not (name and "\0" not in name and is_free and os.path.isdir(folder or ".")):
+            raise _bad_file(
+                f"cannot write {quote(str(out))}: it must be a file in a folder that exists."
+            )
     if hasattr(model, "SerializeToString") and hasattr(model, "graph"):
         model = model.SerializeToString()
     if isinstance(model, bytes | bytearray | memoryview):

@@ -48,12 +48,20 @@ def fields(data: Buffer, at: int, stop: int) -> Iterator[tuple[int, int, int, in
         raise Malformed from None
 
 
-def header(number: int, length: int) -> bytes:
-    """What goes before a message or bytes of that length."""
+def _varints(*values: int) -> bytes:
     encoded = bytearray()
-    for value in (number << 3 | _LENGTH, length):
+    for value in values:
         while value > 127:
             encoded.append(value & 127 | 128)
             value >>= 7
         encoded.append(value)
     return bytes(encoded)
+
+
+def header(number: int, length: int) -> bytes:
+    """What goes before a message or bytes of that length."""
+    return _varints(number << 3 | _LENGTH, length)
+
+
+def number_field(number: int, value: int) -> bytes:
+    return _varints(number << 3 | _VARINT, value)

@@ -23,28 +23,38 @@ from opwire_protos.v1 import shape_service_pb2 as shape_service
 from opwire_protos.v1.spec_pb2 import Expression
 
 
-def _is_texts(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(map(is_name, value))
+def _text(value: object) -> str | None:
+    """Text or a condition for the server to parse, with plain spaces."""
+    text = " ".join(str(value).split()) if isinstance(value, str | Constraint | Formula) else None
+    return text if text is not None and (not text or is_name(text)) else None
 
 
-def _facts(assume: Sequence[str]) -> list[Expression]:
-    if not _is_texts(assume):
+def _texts(values: object) -> list[str] | None:
+    texts = [*map(_text, values)] if isinstance(values, list | tuple) else [None]
+    return None if None in texts else [text or "" for text in texts]
+
+
+def _facts(assume: Sequence[str | Constraint | Formula]) -> list[Expression]:
+    if (texts := _texts(assume)) is None:
         raise InvalidArgument(f"assume must be a list such as ['T <= 9'], not {quote(assume)}.")
-    return [Expression(text=text) for text in assume]
+    return [Expression(text=text) for text in texts]
+
+
+def _checked(rule: Rule) -> Rule:
+    inputs, outputs, requires = map(_texts, (rule.inputs, rule.outputs, rule.requires))
+    if not is_name(rule.op) or inputs is None or outputs is None or requires is None:
+        raise InvalidArgument(
+            f"the rule for {quote(rule.op)}: op must be printable text, and inputs, outputs and "
+            "requires lists of text.",
+            "BAD_RULE",
+        )
+    return Rule(rule.op, inputs, outputs, requires)
 
 
 def _options(rules: Sequence[Rule], bind: Mapping[str, int] | None) -> shape_service.InferOptions:
     if not (isinstance(rules, list | tuple) and all(isinstance(rule, Rule) for rule in rules)):
         raise InvalidArgument(f"rules must be a list of ow.Rule, not {quote(rules)}.", "BAD_RULE")
-    for rule in rules:
-        if not (
-            is_name(rule.op) and all(map(_is_texts, (rule.inputs, rule.outputs, rule.requires)))
-        ):
-            raise InvalidArgument(
-                f"the rule for {quote(rule.op)}: op must be text, and inputs, outputs and requires "
-                "lists of text.",
-                "BAD_RULE",
-            )
+    rules = [*map(_checked, rules)]
     if bind is None:
         return encode_options(rules, None)
     if not isinstance(bind, Mapping) or not all(
@@ -141,8 +151,7 @@ def ask(self: Connection, inference: Inference, question: str | Constraint) -> F
     """
     if not isinstance(inference, Inference):
         raise InvalidArgument(f"ask takes the result of an infer call, not {quote(inference)}.")
-    text = str(question) if isinstance(question, Constraint | Formula) else question
-    if not is_name(text):
+    if (text := _text(question)) is None:
         raise InvalidArgument(f"a question is text such as 'T <= 512', not {quote(question)}.")
     known = [*inference.facts, *(each.condition for each in inference.constraints)]
     request = shape_service.AskRequest(

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import Dim, Formula
+from opwire_ops.symbolic import Condition, Dim, Formula, at_least, symbol
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,17 @@ class Symbol:
     @property
     def data_dependent(self) -> bool:
         return bool(self.node)
+
+    @property
+    def bounds(self) -> str:
+        """`lower` and `upper`, as the text of a condition."""
+        if self.upper is None:
+            return f"{self.name} >= {self.lower}"
+        return f"{self.lower} <= {self.name} <= {self.upper}"
+
+    def conditions(self) -> list[Condition]:
+        size = symbol(self.name)
+        return [at_least(size, self.lower), self.upper is None or at_least(self.upper, size)]
 
     def __str__(self) -> str:
         return self.name

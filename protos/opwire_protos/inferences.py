@@ -7,7 +7,7 @@ from typing import Literal
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.inference import Answer, Constraint, Inference, Memory, Rule, Symbol
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import Dim, Formula
+from opwire_ops.symbolic import Dim, Formula, postfix
 from opwire_protos.specs import (
     decode_condition,
     decode_dim,
@@ -53,6 +53,7 @@ def encode_symbol(symbol: Symbol) -> shapes.Symbol:
 
 
 def decode_symbol(message: shapes.Symbol) -> Symbol:
+    postfix.build_dim([message.name])  # Refuses what cannot be a name.
     lower = decode_dim(message.lower) if message.HasField("lower") else 0
     upper = decode_dim(message.upper) if message.HasField("upper") else None
     return Symbol(message.name, lower, upper, message.origin, message.node, message.label)

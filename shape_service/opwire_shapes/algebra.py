@@ -52,7 +52,7 @@ def _factors(dim: Expr) -> tuple[int, list[tuple[Dim, int]]] | None:
 
 def _is_plainly_prime(dim: Expr) -> bool:
     """It is linear in some atom, whose coefficient has no factor that the rest could share."""
-    for atom in {atom for monomial in dim.terms for atom in monomial}:
+    for atom in dict.fromkeys(atom for monomial in dim.terms for atom in monomial):
         factor, rest = dims.split(dim, atom)
         if isinstance(factor, int):
             return True
@@ -84,7 +84,7 @@ def quotient(a: Dim, b: Dim) -> Dim:
     if (exact := dims.exact_quotient(a, b)) is not None:
         return exact
     if isinstance(a, Expr) and isinstance(b, Expr) and not set(a.symbols).isdisjoint(b.symbols):
-        for atom in set(dims.common_atoms(a)).intersection(dims.common_atoms(b)):
+        for atom in (atom for atom in dims.common_atoms(a) if atom in dims.common_atoms(b)):
             return quotient(dims.split(a, atom)[0], dims.split(b, atom)[0])
         if ring := _Ring.of(a, b):
             a, b = map(ring.dim, ring.polynomial(a).cancel(ring.polynomial(b)))

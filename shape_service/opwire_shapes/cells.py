@@ -48,6 +48,11 @@ def is_dim(cell: object) -> TypeGuard[Dim]:
     return isinstance(cell, int | Expr)
 
 
+def is_definite(cell: Cell) -> bool:
+    """Whether equal cells are sure to be the same number. Rounding may part two equal ratios."""
+    return cell is not None and not (isinstance(cell, Real) and cell.roundings)
+
+
 def select(ctx: Context, condition: Condition, a: Dim, b: Dim) -> Dim:
     """``a if condition else b``, as arithmetic."""
     condition = ctx.facts.reduce(condition)

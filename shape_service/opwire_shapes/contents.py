@@ -57,7 +57,8 @@ def rearranged(out: Spec, move: Callable[..., Any], *inputs: Spec) -> Spec:
         return out
     if any(small_count(spec.dims) is None for spec in inputs):
         return out
-    moved = np.asarray(move(*map(array_of, inputs)), object).reshape(count) if count else ()
+    with np.errstate(all="ignore"):
+        moved = np.asarray(move(*map(array_of, inputs)), object).reshape(count) if count else ()
     return with_cells(out.shape, out.dtype, moved)
 
 
@@ -119,8 +120,18 @@ def reduced(ctx: Context, name: str, out: Spec, x: Spec, axes: Sequence[int]) ->
 
     if x.values == () and name in ("add", "multiply") and x.dtype in dtypes.INDEX:
         return filled(out.shape, out.dtype, int(name == "multiply"))
-    is_exact = x.dtype not in dtypes.FLOAT or name in ("maximum", "minimum")
+    # The order of a float sum or product matters, unless it is made of sizes.
+    is_of_sizes = Real in map(type, x.values or ()) and all(map(_is_whole, x.values or ()))
+    is_exact = x.dtype not in dtypes.FLOAT or name in ("maximum", "minimum") or is_of_sizes
     return rearranged(out, fold, x) if x.values and is_exact and x.dtype == out.dtype else out
+
+
+def _is_whole(cell: Cell) -> bool:
+    return (
+        cell.bottom == 1
+        if isinstance(cell, Real)
+        else isinstance(cell, float) and cell.is_integer()
+    )
 
 
 def apply(ctx: Context, name: str, dtype: str, *operands: Cell) -> Cell:
@@ -170,7 +181,7 @@ def _on_floats(ctx: Context, name: str, dtype: str, operands: Sequence[Cell]) ->
         return None
     if name in _ROUNDINGS:
         whole = _ROUNDINGS[name](ctx, known[0], dtype)
-        return None if whole is None else Real(whole)
+        return None if whole is None else float(whole) if isinstance(whole, int) else Real(whole)
     if name in _COMPARISONS and not any(each.roundings for each in known):
         a, b = known
         if reals.fits(ctx, a, dtype) and reals.fits(ctx, b, dtype):
@@ -184,7 +195,9 @@ def _on_numbers(name: str, operands: Any) -> Cell:
             result = np.power(*operands)
             is_plain = operands[1] in (0.5, 1, 2) or result == np.round(result) < 2**20
             return float(result) if is_plain else None
-        return _ON_FLOATS[name](*operands).item() if name in _ON_FLOATS else None
+        if name not in _ON_FLOATS or (name in ("divide", "reciprocal") and operands[-1] == 0):
+            return None  # The sign of a zero is not kept.
+        return _ON_FLOATS[name](*operands).item()  # type: ignore[no-any-return]
 
 
 def converted(ctx: Context, x: Spec, dtype: str) -> Spec:

@@ -16,6 +16,7 @@ from opwire_shapes.tensors import UNKNOWN
 from opwire_shapes.values import Call
 
 _PATTERN = re.compile(r"(\w+)\s*\[([^\[\]]*)\]")
+_NAME = re.compile(r"\b\w+\b(?!\s*\[)")
 _ANY_DIMS = "..."
 
 
@@ -61,6 +62,7 @@ def _read_pattern(text: str) -> _Pattern:
 
 class CustomRule:
     def __init__(self, rule: Rule) -> None:
+        self._source = rule
         self.inputs = [*map(_read_pattern, rule.inputs)]
         self.outputs = [*map(_read_pattern, rule.outputs)]
         self.requires = [(text, parse_condition(text)) for text in rule.requires]
@@ -69,6 +71,18 @@ class CustomRule:
                 raise InvalidArgument(f"no input has the dtype {out.dtype} of {quote(out.text)}.")
             if out.after is not None and all(each.after is None for each in self.inputs):
                 raise InvalidArgument(f"no input has the ... of {quote(out.text)}.")
+
+    def with_numbers(self, numbers: Mapping[str, int]) -> "CustomRule":
+        """With numbers written in place of some names. A name is read as never negative."""
+
+        def written(texts: Sequence[str]) -> list[str]:
+            return [
+                _NAME.sub(lambda m: f"({numbers[m[0]]})" if m[0] in numbers else m[0], t)
+                for t in texts
+            ]
+
+        rule = self._source
+        return CustomRule(Rule(rule.op, *map(written, (rule.inputs, rule.outputs, rule.requires))))
 
 
 def read_rules(rules: Sequence[Rule]) -> dict[str, CustomRule]:
@@ -107,7 +121,8 @@ class CustomCall(Call):
             raise InvalidArgument(
                 f"the node has {outputs} outputs, but its rule has {len(rule.outputs)}.", "BAD_RULE"
             )
-        self._rule = rule
+        negative = {name: v for name, v in attrs.items() if isinstance(v, int) and v < 0}
+        self._rule = rule.with_numbers(negative) if negative else rule
         self._attrs = {name: v for name, v in attrs.items() if isinstance(v, int | Expr)}
 
     def guess(self, inputs: Sequence[Spec | None]) -> Sequence[Spec]:
@@ -191,6 +206,7 @@ class CustomCall(Call):
             if name not in names:
                 upper = self._upper_bound(name, names)
                 names[name] = ctx.fresh(f"{name} in the op's declared rule", upper=upper)
+            ctx.require(at_least(names[name], 0), f"{name} in its rule must not be negative")
         size = dims.substitute(dim, names)
         for condition in defined(size):
             ctx.require(condition, f"{dim} must have a value")

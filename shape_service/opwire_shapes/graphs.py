@@ -84,6 +84,9 @@ class _GraphFrontend(Frontend):
 
     def run(self, walk: Walk) -> Mapping[str, Value]:
         values = {name: walk.value(spec, name) for name, spec in self._graph.inputs.items()}
+        for name, spec in self._graph.inputs.items():
+            if spec.dims is None:
+                walk.remark(f"the rank of the input {name} is unknown.", "rank")
         for node in self._graph.nodes:
             step = Step(node.op, node.name or node.op, [*map(values.get, node.inputs)])
             try:

@@ -80,20 +80,18 @@ def _infer_at(frontend: Frontend, options: Options) -> Inference:
         return run.result()
     # Again with plain sizes, which either needs no assumption or shows the node that fails.
     own = {name: size for name, size in binding.items() if not symbols[name].data_dependent}
-    sizes = [equal(dims.symbol(name), size) for name, size in own.items()]
-    again = _Run(frontend, replace(options, assume=[*options.assume, *sizes]))
-    if len(own) < len(binding):
-        names = [name for name in binding if name not in own]
-        raise ShapeError(
-            f"{', '.join(f'{name} = {binding[name]}' for name in names)} breaks a bound or a "
-            f"constraint. {causes(names, run.contract.constraints)}"
-        )
+    again = _Run(frontend, options, own)
+    if others := [symbols[name] for name in binding if name not in own]:
+        bounds = " and ".join(each.bounds for each in others)
+        needs = causes([each.name for each in others], run.contract.constraints)
+        raise ShapeError(f"the bound sizes break {bounds}, or a constraint. {needs}".rstrip())
     return again.result()
 
 
 class _Run:
-    def __init__(self, frontend: Frontend, options: Options) -> None:
-        self._frontend, self._options = frontend, options
+    def __init__(self, frontend: Frontend, options: Options, sizes: Mapping[str, int] = {}) -> None:
+        """`sizes` are known from the start."""
+        self._frontend, self._options, self._sizes = frontend, options, sizes
         try:
             self._walk_with(may_assume=True)
         except ShapeError as error:
@@ -124,12 +122,17 @@ class _Run:
     def _learn_facts(self) -> None:
         contract = self.contract
         parts: list[Formula] = []
-        for position, fact in enumerate(self._options.assume):
+        for position, fact in enumerate(self._options.assume, 1):
             if fact is False:
-                raise ShapeError(f"assumption {position} can never hold.")
+                raise ShapeError(f"assumption number {position} can never hold.")
             parts += parts_of(fact, "and") if isinstance(fact, Formula) else ()
         # The same facts give the same result in any order.
-        for fact in sorted(parts, key=lambda fact: (constraints.complexity(fact), str(fact))):
+        parts.sort(key=lambda fact: (constraints.complexity(fact), str(fact)))
+        for each in (
+            *_bound(self._sizes),
+            *(Constraint(part, "", "you assumed it") for part in parts),
+        ):
+            fact = each.condition
             contract.budget.check()
             for name in fact.symbols:
                 if name not in contract.symbols:
@@ -138,24 +141,28 @@ class _Run:
                         f"{suggestion(name, contract.symbols)}"
                     )
                     contract.declare(Symbol(name, 0, None, "an assumption"))
-            meanings = [c for each in fact.comparisons() for c in defined(each.difference)]
+            meanings = [c for part in fact.comparisons() for c in defined(part.difference)]
             needed = [fact] if len(parts_of(fact, "or")) > 1 else [*meanings, fact]
             if not all(map(contract.facts.learn, needed)):
                 others = causes(fact.symbols, [*contract.constraints, *contract.given])
-                raise ShapeError(f"the assumption {fact} can never hold. {others}".rstrip())
-            contract.given.append(Constraint(fact, "", "you assumed it"))
+                raise ShapeError(f"{fact} can never hold, but {each.reason}. {others}".rstrip())
+            contract.given.append(each)
 
     def learn_sizes(self, binding: Mapping[str, int]) -> bool:
         contract = self.contract
-        sizes = [equal(dims.symbol(name), size) for name, size in binding.items()]
-        if not all(map(contract.facts.learn, sizes)):
-            return False
-        contract.given += [
-            Constraint(c, "", "you bound it") for c in sizes if isinstance(c, Formula)
-        ]
+        bounds = [c for s in contract.symbols.values() if s.data_dependent for c in s.conditions()]
+        known = [each.condition for each in (*contract.given, *self._constraints)]
+        bound = _bound(binding)
         try:
+            # The facts may have forgotten a condition, so each is checked by itself too.
+            left = [c.substitute(binding) for c in (*known, *bounds) if isinstance(c, Formula)]
+            for condition in (*(each.condition for each in bound), *left):
+                contract.budget.check()
+                if not contract.facts.learn(condition):
+                    return False
+            contract.given += bound
             self._constraints = self._shortened()
-        except (ShapeError, ZeroDivisionError):
+        except InvalidArgument:
             return False
         return True
 
@@ -197,15 +204,20 @@ class _Run:
                 most = int(high) if high <= INT64_MAX else None
                 found.append(replace(symbol, lower=int(min(max(low, 0), INT64_MAX)), upper=most))
             elif symbol.name in used:
-                lower, upper = _bound(symbol, symbol.lower, resolve), symbol.upper
-                upper = None if upper is None else _bound(symbol, upper, resolve)
+                lower, upper = _shortest(symbol.lower, resolve), symbol.upper
+                upper = None if upper is None else _shortest(upper, resolve)
                 upper = min(upper, INT64_MAX) if isinstance(upper, int) else upper
                 used.update(dims.symbols_of(lower, upper))
                 found.append(replace(symbol, lower=lower, upper=upper))
         return found[::-1]
 
 
-def _bound(symbol: Symbol, bound: Dim, resolve: Callable[[Dim], Dim]) -> Dim:
+def _bound(sizes: Mapping[str, int]) -> list[Constraint]:
+    equations = (equal(dims.symbol(name), size) for name, size in sizes.items())
+    return [Constraint(each, "", "you bound it") for each in equations if isinstance(each, Formula)]
+
+
+def _shortest(bound: Dim, resolve: Callable[[Dim], Dim]) -> Dim:
     """A bound in its shortest form, unless that would bring in names that it did not have."""
     short = resolve(bound)
     return short if set(dims.symbols_of(short)) <= set(dims.symbols_of(bound)) else bound

@@ -34,8 +34,10 @@ def peak_memory(
     def bytes_of(spec: Spec) -> float:
         if spec.dims is None or (bits := dtypes.bits_of(spec.dtype)) is None:
             return math.inf
-        count = 0 if 0 in (sizes := [*map(most, spec.dims)]) else math.prod(sizes)
-        return count if count == math.inf else (count * bits + 7) // 8
+        sizes = [*map(most, spec.dims)]
+        if 0 in sizes or math.inf in sizes:
+            return 0 if 0 in sizes else math.inf
+        return (math.prod(sizes) * bits + 7) // 8
 
     by_spec = {spec: bytes_of(spec) for spec in set(values.values())}
     weight_bytes = sum(int(size) for w in weights if (size := by_spec[values[w]]) != math.inf)
@@ -56,6 +58,6 @@ def peak_memory(
             peak, peak_node = live, use.node
         done = {name for name in (*use.makes, *use.reads) if last[name] == n}
         live -= sum(sizes.get(name, 0) for name in done if name not in outputs)
-    return Memory(
-        int(peak) if peak <= dtypes.INT64_MAX else None, peak_node, weight_bytes, is_exact
-    )
+    if peak > dtypes.INT64_MAX:
+        return Memory(None, "", weight_bytes, False)
+    return Memory(int(peak), peak_node, weight_bytes, is_exact)

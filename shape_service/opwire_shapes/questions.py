@@ -9,7 +9,7 @@ from contextlib import suppress
 from opwire_ops.dtypes import INT64_MAX
 from opwire_ops.errors import InvalidArgument, quote, suggestion
 from opwire_ops.inference import Answer, Symbol
-from opwire_ops.symbolic import Condition, Formula, all_of, at_least, dims, equal
+from opwire_ops.symbolic import Condition, Formula, all_of, dims, equal
 from opwire_ops.symbolic.conditions import holds, negated, parts_of
 from opwire_ops.symbolic.facts import Facts
 from opwire_shapes import constraints
@@ -21,12 +21,6 @@ _MAX_GUESSES = 3000
 _MAX_DESCENTS = 24
 
 
-def _bounds(symbol: Symbol) -> Iterator[Condition]:
-    size = dims.symbol(symbol.name)
-    yield at_least(size, symbol.lower)
-    yield symbol.upper is None or at_least(symbol.upper, size)
-
-
 def answer(
     symbols: Sequence[Symbol],
     known: Sequence[Condition],
@@ -36,7 +30,7 @@ def answer(
     check_count(len(questions), "questions")
     budget, facts = budget or Budget(), constraints.facts_for(symbols)
     names = dict.fromkeys(symbol.name for symbol in symbols)
-    premises = [*known, *(bound for symbol in symbols for bound in _bounds(symbol))]
+    premises = [*known, *(bound for symbol in symbols for bound in symbol.conditions())]
     for each in (*premises, *questions):
         for name in each.symbols if isinstance(each, Formula) else ():
             if name not in names:
@@ -44,7 +38,7 @@ def answer(
     for premise in premises:
         budget.check()
         if not facts.learn(premise):
-            raise InvalidArgument(f"the constraints and bounds cannot all hold: {premise} fails.")
+            raise InvalidArgument("the constraints and bounds cannot all hold.")
     formulas = [each for each in premises if isinstance(each, Formula)]
     return [_Search(facts, formulas, list(names), each, budget).answer() for each in questions]
 

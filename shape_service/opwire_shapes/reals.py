@@ -31,6 +31,7 @@ class Real:
 
     Attributes:
         roundings: A bound on the relative error, in units of the last place's half.
+        is_literal: It is a constant of the graph, whose directions hold for any whole product.
         never_below, never_above: Where the ratio is whole, how the float compares with it.
         peaks: The integers that were on the way, each of which the float type must hold.
     """
@@ -41,6 +42,7 @@ class Real:
     never_below: bool = True
     never_above: bool = True
     peaks: tuple[Dim, ...] = ()
+    is_literal: bool = False
 
     def __str__(self) -> str:
         return f"({self.top}) / ({self.bottom})" if self.bottom != 1 else str(self.top)
@@ -64,7 +66,7 @@ def of_number(number: float, dtype: str) -> Real | None:
             # A product with this error still rounds to the whole number that it should be.
             is_close = abs(exact / simple - 1) <= Fraction(1, 2 ** (PRECISION[dtype] + 1))
             below, above = is_close or exact > simple, is_close or exact < simple
-            return Real(simple.numerator, simple.denominator, 1, below, above)
+            return Real(simple.numerator, simple.denominator, 1, below, above, is_literal=True)
     return None
 
 
@@ -96,9 +98,7 @@ def add(ctx: Context, a: Real, b: Real) -> Real | None:
 def multiply(ctx: Context, a: Real, b: Real) -> Real:
     result = _result(a.top * b.top, a.bottom * b.bottom, a, b)
     for size, scale in ((a, b), (b, a)):
-        is_constant = isinstance(scale.top, int) and isinstance(scale.bottom, int)
-        is_scaling = is_constant and scale.roundings and not (size.roundings or scale.peaks)
-        if is_scaling and ctx.proves(at_least(size.top, 0)):
+        if scale.is_literal and not size.roundings and ctx.proves(at_least(size.top, 0)):
             return replace(result, never_below=scale.never_below, never_above=scale.never_above)
     return result
 

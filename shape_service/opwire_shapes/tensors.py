@@ -6,10 +6,11 @@ from typing import Any, cast
 
 from opwire_ops import dtypes
 from opwire_ops.spec import MAX_VALUES, Spec
-from opwire_ops.symbolic import Dim
+from opwire_ops.symbolic import Dim, symbol
 from opwire_shapes.cells import Cell, is_dim
 
 UNKNOWN = Spec.unranked(dtypes.UNKNOWN)
+VARIES = symbol("?")  # A dim in which the items of a sequence may differ.
 
 
 def with_cells(dims: Iterable[Dim], dtype: str, cells: Iterable[Cell] | None) -> Spec:
@@ -86,6 +87,16 @@ class Series(Spec):
 
     def __str__(self) -> str:
         return f"a sequence of {self.length}"
+
+
+def common(*items: Spec | None) -> Spec | None:
+    """What is true of all these items of a sequence."""
+    if not (found := [item for item in items if item]):
+        return None
+    shapes = [item.dims for item in found if item.dims is not None]
+    if len(shapes) < len(found) or len(set(map(len, shapes))) > 1:
+        return Spec.unranked(found[0].dtype)
+    return Spec.of((ds[0] if len(set(ds)) == 1 else VARIES for ds in zip(*shapes)), found[0].dtype)
 
 
 def reshaped(spec: Spec, dims: Iterable[Dim]) -> Spec:

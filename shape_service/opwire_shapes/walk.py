@@ -8,7 +8,7 @@ from opwire_ops import dtypes
 from opwire_ops.errors import CannotInfer, InvalidArgument, ShapeError
 from opwire_ops.spec import MAX_RANK, Spec, check_shape
 from opwire_ops.symbolic import Condition, Expr
-from opwire_shapes.cells import Unknown
+from opwire_shapes.cells import Unknown, is_definite
 from opwire_shapes.context import Context
 from opwire_shapes.contract import Contract, Scope, truncate
 from opwire_shapes.explain import explained
@@ -62,7 +62,7 @@ class Walk:
     def _interned(self, spec: Spec) -> Spec:
         if (found := self._specs.setdefault(spec, spec)) is spec:
             known = cells_of(spec)
-            if known is not None and None not in known:
+            if known is not None and all(map(is_definite, known)):
                 self._constants.add(id(spec))
         return found
 

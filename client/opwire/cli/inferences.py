@@ -6,15 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opwire.cli.tables import format_table, printable
-from opwire_ops.inference import Answer, Constraint, Inference, Memory, Symbol
+from opwire_ops.inference import Answer, Constraint, Inference, Memory
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim
-
-
-def _bounds(symbol: Symbol) -> str:
-    if symbol.upper is None:
-        return f"{symbol} >= {symbol.lower}"
-    return f"{symbol.lower} <= {symbol} <= {symbol.upper}"
 
 
 def _verb(constraint: Constraint) -> str:
@@ -24,7 +18,7 @@ def _verb(constraint: Constraint) -> str:
 def _memory(memory: Memory) -> str:
     weights = f"Weights take {memory.weight_bytes:,} bytes."
     if memory.peak_bytes is None:
-        return f"Peak memory is unknown, since a size has no limit. {weights}"
+        return f"Peak memory is unknown, since a size is unknown or has no limit. {weights}"
     where = f", at {memory.peak_node}" if memory.peak_node else ""
     verb = "is" if memory.exact else "is at most"
     return f"Peak memory {verb} {memory.peak_bytes:,} bytes{where}. {weights}"
@@ -33,7 +27,7 @@ def _memory(memory: Memory) -> str:
 def call_as_text(inference: Inference, names: Sequence[str], answers: Mapping[str, Answer]) -> str:
     lines = [f"{name}: {spec}" for name, spec in zip(names, inference.outputs)] or ["no outputs"]
     lines += [f"{_verb(each)} {each}  # {each.reason}" for each in inference.constraints]
-    lines += [f"where {_bounds(s)}  # {s.origin}" for s in inference.symbols if s.data_dependent]
+    lines += [f"where {s.bounds}  # {s.origin}" for s in inference.symbols if s.data_dependent]
     lines += [f"{question}: {answer}" for question, answer in answers.items()]
     return "\n".join([*lines, *inference.diagnostics])
 
@@ -50,7 +44,7 @@ def model_as_text(inference: Inference, shows_all: bool, answers: Mapping[str, A
     conditions = [(_verb(c), str(c), c.node, c.reason) for c in inference.constraints]
     for symbol in inference.symbols:
         if symbol.data_dependent:
-            conditions.append(("where", _bounds(symbol), symbol.node, symbol.origin))
+            conditions.append(("where", symbol.bounds, symbol.node, symbol.origin))
         elif symbol.label:
             conditions.append(("where", symbol.name, "", f"the model calls it {symbol.label!r}"))
     notes = [
@@ -92,6 +86,7 @@ def as_json(inference: Inference, names: Sequence[str], answers: Mapping[str, An
         "symbols": [
             {"name": s.name, "lower": plain(s.lower), "upper": plain(s.upper)}
             | {"origin": s.origin, "node": s.node, "label": s.label}
+            | {"data_dependent": s.data_dependent}
             for s in inference.symbols
         ],
         "diagnostics": inference.diagnostics,

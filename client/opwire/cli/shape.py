@@ -84,7 +84,7 @@ def _read_spec(word: str) -> Spec | None:
 
 def _read_binding(words: Sequence[str]) -> dict[str, int]:
     binding: dict[str, int] = {}
-    for word in words:
+    for word in (part for each in words for part in re.split(r"(?<=[0-9]),", each)):
         name, _, size = (part.strip() for part in word.rpartition("="))
         if not name or not re.fullmatch(r"[0-9]{1,18}", size):
             raise InvalidArgument(f"--bind takes a name and a size, as in N=8, not {quote(word)}.")
@@ -124,8 +124,11 @@ def _read_rules(path: Path) -> list[Rule]:
     return [Rule(**each) for each in listed]
 
 
-def _is_model(word: str) -> bool:
-    return word not in OPS and ("." in word or os.sep in word or os.path.isfile(word))
+def _is_model(word: str, inputs: Sequence[str]) -> bool:
+    looks_like_one = word.lower().endswith(".onnx") or (
+        not inputs and ("." in word or os.sep in word)
+    )
+    return word not in OPS and (looks_like_one or os.path.isfile(word))
 
 
 def _connect(options: argparse.Namespace) -> Client:
@@ -164,4 +167,4 @@ def _of_op(options: argparse.Namespace) -> str:
 
 
 def main(options: argparse.Namespace) -> None:
-    print(_of_model(options) if _is_model(options.op) else _of_op(options))
+    print(_of_model(options) if _is_model(options.op, options.inputs) else _of_op(options))

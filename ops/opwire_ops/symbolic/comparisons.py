@@ -1,6 +1,5 @@
 """Rewrites a comparison as plainer ones: ``min(N, 512) == N`` is ``N <= 512``."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from opwire_ops.symbolic import dims
@@ -21,7 +20,6 @@ from opwire_ops.symbolic.prover import is_not_negative
 Roots = Callable[[Expr], Sequence[Dim] | None]
 
 _MAX_OPERATIONS = 4  # Each one that is split multiplies the cases.
-_MAX_PERIOD = 256
 
 
 def _operations(dim: Expr) -> list[Atom]:
@@ -52,7 +50,7 @@ def plainer_inequality(dim: Expr, known: Knowledge) -> Condition | None:
     if (found := _alone(dim, "//")) and len(_operations(dim)) == 1:
         atom, c, rest = found
         a, k = atom.operands
-        if abs(c) == 1 and isinstance(k, int):
+        if abs(c) == 1 and is_not_negative(k - 1, known):
             return at_least(a, -k * rest) if c > 0 else at_least(k * rest + k - 1, a)
     sizes = dims.operands_of(dim + 1, "broadcast")
     if len(sizes) > 1 and all(is_not_negative(size, known) for size in sizes):
@@ -119,24 +117,10 @@ def _by_broadcast(dim: Expr) -> Condition | None:
     return all_of(*(any_of(equal(x, 1), equal(x, size)) for x in atom.operands))
 
 
-def _period(dim: Expr) -> int | None:
-    """A step in its one symbol that always changes `dim` by the same amount."""
-    period = 1
-    for atom, *others in dim.terms:
-        if others or (atom.operands and atom.operator not in ("//", "%")):
-            return None
-        if atom.operands:
-            a, k = atom.operands
-            if isinstance(k, Expr) or isinstance(a, int) or (inner := _period(a)) is None:
-                return None
-            period = math.lcm(period, inner * k)
-    return period if period <= _MAX_PERIOD else None
-
-
 @dims.remembered
 def _by_period(dim: Expr) -> Condition | None:
     """An equation that repeats, as the remainders that meet it. Skip connections give these."""
-    if len(dim.symbols) != 1 or (period := _period(dim)) is None:
+    if len(dim.symbols) != 1 or (period := dims.period_of(dim)) is None:
         return None
     [name] = dim.symbols
     values = [dims.value_of(dim, {name: n}) for n in range(period + 1)]

@@ -27,6 +27,7 @@ MAX_DEPTH = 24
 _CASE_SPLITS = 3
 _MAX_CASES = 4
 _MAX_PRUNED = 12
+_MAX_PERIOD = 256
 
 _caches: list[Any] = []
 
@@ -364,6 +365,13 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     return _polynomial(quotient)
 
 
+def whole_part(a: Dim, b: Expr) -> Dim:
+    """One step of long division: those terms of `a` that the first of `b` divides, divided."""
+    monomial, c = next(iter(b.terms.items()))
+    quotients = (exact_quotient(_polynomial([term]), c * of_atoms(*monomial)) for term in _terms(a))
+    return total(quotient for quotient in quotients if quotient is not None)
+
+
 def remainder(a: Dim, b: Dim) -> Dim:
     """``a % b``, with the sign of `b`."""
     _check_divisor(a, b)
@@ -378,6 +386,15 @@ def remainder(a: Dim, b: Dim) -> Dim:
             return remainder(rest + c * (atom.operands[0] - of_atoms(atom)), b)
     low, high = bounds(rest)
     return rest if low >= 0 and high < b else _operation("%", rest, b)
+
+
+def _in_order(dims: Iterable[Dim]) -> list[Dim]:
+    """The expressions, in an order that makes equal sizes print the same."""
+    return [*sorted((dim for dim in dims if isinstance(dim, Expr)), key=_first_names)]
+
+
+def _first_names(dim: Expr) -> tuple[object, ...]:
+    return dim.depth, dim.symbols, dim.key
 
 
 def _flattened(dim: Dim, operator: str) -> Iterable[Dim]:
@@ -396,7 +413,7 @@ def _flattened(dim: Dim, operator: str) -> Iterable[Dim]:
 def _extreme(operator: str, *dims: Dim) -> Dim:
     sign, pick = (1, max) if operator == "max" else (-1, min)
     flat = dict.fromkeys(operand for dim in dims for operand in _flattened(dim, operator))
-    kept: list[Dim] = [dim for dim in flat if isinstance(dim, Expr)]
+    kept: list[Dim] = _in_order(flat)
     if numbers := [dim for dim in flat if isinstance(dim, int)]:
         kept.insert(0 if operator == "max" else len(kept), pick(numbers))
     if len(kept) <= _MAX_PRUNED:
@@ -424,7 +441,7 @@ def broadcast(*dims: Dim) -> Dim:
     never_one = numbers or [dim for dim in kept if lowest(dim) > 1]
     if never_one or len(kept) < 2:
         return (never_one or kept or [1])[0]
-    return _operation("broadcast", *kept)
+    return _operation("broadcast", *_in_order(kept))
 
 
 OPERATIONS: dict[str, Callable[..., Dim]] = {
@@ -476,6 +493,20 @@ def value_of(dim: Dim, binding: Mapping[str, int]) -> int:
                 term *= _ON_INTS[atom.operator](*[value_of(d, binding) for d in atom.operands])
         value += term
     return value
+
+
+def period_of(dim: Expr) -> int | None:
+    """A step in its one symbol that always changes `dim` by the same amount."""
+    period = 1
+    for atom, *others in dim.terms:
+        if others or (atom.operands and atom.operator not in ("//", "%")):
+            return None
+        if atom.operands:
+            a, k = atom.operands
+            if isinstance(k, Expr) or isinstance(a, int) or (inner := period_of(a)) is None:
+                return None
+            period = math.lcm(period, inner * k)
+    return period if period <= _MAX_PERIOD else None
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -111,7 +111,13 @@ class Facts:
             return condition
         if condition in self._known.stated:
             return True
-        return self._reduce_afresh(condition)
+        reduced = self._reduce_afresh(condition)
+        # Nested cases help a proof, but not a reader.
+        is_nested = isinstance(reduced, Junction) and reduced.depth > 1 + (
+            reduced.operator == "and"
+        )
+        is_total = is_nested and all(dims.is_total(c.difference) for c in condition.comparisons())
+        return condition if is_total and not self._is_busy else reduced
 
     @_metered
     def _reduce_afresh(self, condition: Formula) -> Condition:
@@ -154,9 +160,7 @@ class Facts:
             plainer = plainer_equation(dim, known, self._roots)
         else:
             plainer = plainer_inequality(dim, known)
-        reduced = plain if plainer is None else self.reduce(plainer)
-        has_cases = isinstance(reduced, Junction) and reduced.depth > 1
-        return plain if has_cases and dims.is_total(dim) else reduced
+        return plain if plainer is None else self.reduce(plainer)
 
     def _junction(self, condition: Junction) -> Condition:
         joined = join(condition.operator, map(self.reduce, condition.parts))
@@ -164,6 +168,8 @@ class Facts:
             return joined
         kept = list(joined.parts)
         if len(kept) > _MAX_ALTERNATIVES or self._known.effort <= 0:
+            return joined
+        if joined.depth == 1 and joined.operator == "or" and self._are_independent(joined):
             return joined
         if any(dims.divides_by_symbols(each.difference) for each in joined.comparisons()):
             return joined  # A part that seems idle may keep another's divisor from 0.
@@ -178,6 +184,16 @@ class Facts:
             if is_idle:
                 kept.remove(part)
         return join(joined.operator, kept)
+
+    def _are_independent(self, condition: Junction) -> bool:
+        """Whether these are plain equations among sizes that nothing else is known about."""
+        return all(
+            each.operator == "==" and not each.difference.depth and len(each.difference.terms) <= 2
+            for each in condition.comparisons()
+        ) and not any(
+            name in self._known.watched or self._known.interval(dims.symbol(name))[1] < math.inf
+            for name in condition.symbols
+        )
 
     def reduce_quickly(self, condition: Condition) -> Condition:
         """`reduce`, without comparing the condition's alternatives with each other."""
@@ -243,9 +259,10 @@ class Facts:
         reduced = condition if isinstance(condition, bool) else self._reduce_afresh(condition)
         if reduced is False:
             raise _Conflict
-        if isinstance(reduced, bool):
-            return
         try:
+            if isinstance(reduced, bool):
+                self._tighten(condition)
+                return
             for part in parts_of(reduced, "and"):
                 self._record(part)
             is_equation = isinstance(condition, Comparison) and condition.operator == "=="
@@ -256,6 +273,16 @@ class Facts:
                     self._watch(condition)
         except InvalidArgument:
             pass  # Too long to use.
+
+    def _tighten(self, implied: Condition) -> None:
+        """A condition that follows from the facts may still give a range or a replacement."""
+        if isinstance(implied, Comparison) and isinstance(
+            dim := self.resolve(implied.difference), Expr
+        ):
+            if implied.operator == ">=":
+                self._narrow_by(dim)
+            elif implied.operator == "==":
+                self._merge(dim)
 
     def _watch(self, fact: Formula) -> None:
         if sum(length(each.difference) for each in fact.comparisons()) > _MAX_WATCHED_LENGTH:
@@ -293,6 +320,10 @@ class Facts:
             for monomial in dim.terms:
                 known.append(known.inequalities, monomial, dim)
             self._revisit(dim)
+        self._narrow_by(dim)
+
+    def _narrow_by(self, dim: Expr) -> None:
+        known = self._known
         for atom in dict.fromkeys(atom for monomial in dim.terms for atom in monomial):
             factor, rest = dims.split(dim, atom)
             (least, most), slack = known.interval(factor), known.interval(rest)[1]

@@ -42,9 +42,13 @@ class Knowledge:
         self._journal: list[tuple[dict[Any, Any], object, object]] = []
 
     def write(self, table: dict[K, V], key: K, value: V) -> None:
+        self.restate(table, key, value)
+        self.conclusions = {}
+
+    def restate(self, table: dict[K, V], key: K, value: V) -> None:
+        """A write that says nothing new."""
         self._journal.append((table, key, table.get(key)))
         table[key] = value
-        self.conclusions = {}
 
     def append(self, table: dict[K, tuple[V, ...]], key: K, item: V) -> None:
         if item not in (listed := table.get(key, ())):

@@ -8,7 +8,7 @@ from opwire_ops.symbolic.dims import Atom, Dim, Expr
 from opwire_ops.symbolic.knowledge import Knowledge
 
 _STEPS = 48
-_FACTS_PER_PROOF = 3
+_FACTS_PER_PROOF = 6
 
 
 def is_not_negative(dim: Dim, known: Knowledge) -> bool:

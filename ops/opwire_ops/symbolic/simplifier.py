@@ -39,7 +39,12 @@ class Simplifier:
         same = all(part == dims.of_atoms(atom) for atom, part in parts.items())
         short = dim if same else dims.rebuilt(dim, parts.__getitem__)
         if isinstance(short, Expr) and short.depth and self._known.spend(short):
-            for rewrite in (self._divisions_undone, self._rounded, self._extreme_spread):
+            for rewrite in (
+                self._divisions_undone,
+                self._rounded,
+                self._extreme_spread,
+                _straightened,
+            ):
                 if (shorter := rewrite(short)) is not None:
                     return self(shorter)
         return short
@@ -60,17 +65,25 @@ class Simplifier:
         low, high = self._known.interval(alone)
         if low == high:
             return int(low)
-        table, value = self._known.replacements, alone
-        for _ in range(len(table)):  # A loop, since a chain of equal names can be long.
-            if (atom := dims.leading_atom(value)) is None or atom not in table:
-                break
-            value = table[atom] + (value - dims.of_atoms(atom))
+        table, value, links = self._known.replacements, alone, {}
+        # A loop, since a chain of equal names can be long. It is walked only once.
+        while (atom := dims.leading_atom(value)) and atom in table and atom not in links:
+            links[atom] = value - dims.of_atoms(atom)
+            value = table[atom] + links[atom]
+        for atom, offset in list(links.items())[:-1]:
+            self._known.restate(table, atom, value - offset)
         return value if value is alone else self(value)
 
     def _division(self, operator: str, a: Dim, b: Dim) -> Dim:
         if isinstance(b, Expr):
-            if (quotient := dims.exact_quotient(a, b)) is not None or a == b:
-                return 0 if operator == "%" else 1 if quotient is None else quotient
+            times = dims.whole_part(a, b)
+            if times != 0 and length(rest := a - times * b) < length(a) + (rest == 0):
+                left = self._division(operator, rest, b)
+                return left if operator == "%" else times + left
+            shared = dims.common_atoms(a) if isinstance(a, Expr) and operator == "//" else ()
+            for atom in (atom for atom in shared if atom in dims.common_atoms(b)):
+                assert isinstance(a, Expr)
+                return dims.split(a, atom)[0] // dims.split(b, atom)[0]
             for whole in (0, -1):
                 if self._at_least(a, whole * b) and self._at_least((whole + 1) * b, a + 1):
                     return a - whole * b if operator == "%" else whole
@@ -148,6 +161,18 @@ class Simplifier:
                 if length(spread) < length(dim):
                     return spread
         return None
+
+
+@dims.remembered
+def _straightened(dim: Expr) -> Dim | None:
+    """``N // 2 + (N + 1) // 2`` is ``N``."""
+    if len(dim.terms) < 2 or len(dim.symbols) > 1 or (period := dims.period_of(dim)) is None:
+        return None
+    [name] = dim.symbols
+    first, second = (dims.value_of(dim, {name: n}) for n in (0, 1))
+    line = first + (second - first) * dims.symbol(name)
+    is_same = all(dims.value_of(dim - line, {name: n}) == 0 for n in range(period + 1))
+    return line if is_same else None
 
 
 @dims.remembered

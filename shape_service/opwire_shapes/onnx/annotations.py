@@ -1,6 +1,8 @@
 """Inferred shapes as ONNX's own `value_info`."""
 
-from onnx import GraphProto, ModelProto, TypeProto
+from collections.abc import Sequence
+
+from onnx import GraphProto, ModelProto, TypeProto, ValueInfoProto
 
 from opwire_ops import dtypes
 from opwire_ops.inference import Inference
@@ -9,7 +11,7 @@ from opwire_shapes.onnx.decoding import CODES
 
 
 def annotations_for(model: ModelProto, inference: Inference) -> GraphProto:
-    """A graph with just the `value_info` and `output` that should replace the model's.
+    """The `value_info`, `output` and perhaps `input` that should replace those of the model.
 
     What the model declares is kept wherever the inference says nothing.
     """
@@ -40,7 +42,25 @@ def annotations_for(model: ModelProto, inference: Inference) -> GraphProto:
             info.type.CopyFrom(kind)
     weights = {each.name for each in graph.initializer}
     annotated.value_info.extend(each for name, each in declared.items() if name in weights)
+    if inference.facts:
+        annotated.input.extend(_pinned_inputs(graph, inference))
     return annotated
+
+
+def _pinned_inputs(graph: GraphProto, inference: Inference) -> Sequence[ValueInfoProto]:
+    """The inputs, if the caller's facts fix a dim of one. A runtime then refuses other sizes.
+
+    Otherwise it would trust the annotations, and compute with the wrong size.
+    """
+    pinned = GraphProto(input=graph.input)
+    for each in pinned.input:
+        if each.name in inference.input_names:
+            for dim, size in zip(
+                each.type.tensor_type.shape.dim, inference.values[each.name].dims or ()
+            ):
+                if isinstance(size, int):
+                    dim.dim_value = size
+    return () if pinned.input[:] == graph.input[:] else pinned.input
 
 
 def _type_of(spec: Spec, labels: dict[str, str]) -> TypeProto | None:

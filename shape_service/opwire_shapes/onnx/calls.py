@@ -99,6 +99,8 @@ class Schema:
 
 @functools.lru_cache(maxsize=4096)
 def schema_of(op: str, opset: int) -> Schema | None:
+    if op == "LayerNormalization":  # ONNX Runtime's optimiser writes it at any opset.
+        opset = max(opset, 17)
     try:
         return Schema(defs.get_schema(op, opset))
     except defs.SchemaError:

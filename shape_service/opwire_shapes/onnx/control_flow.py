@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from opwire_ops import dtypes
 from opwire_ops.catalog.indexing import with_dim
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Condition, Dim, all_of, any_of, at_least, maximum, minimum
-from opwire_ops.symbolic.conditions import negated
+from opwire_ops.symbolic.conditions import Comparison, negated, unequal
 from opwire_ops.symbolic.dims import is_total
 from opwire_shapes.cells import Unknown, is_dim, select
 from opwire_shapes.onnx.decoding import damaged
@@ -28,6 +29,11 @@ def if_(visit: Visit, attrs: Mapping[str, Any]) -> Sequence[Spec]:
         failed = int(first.specs is not None)
         visit.export(outcomes[failed], runs[failed])
         return [value.spec for value in bodies[not failed].run(())]
+    pairs = [*zip(first.specs, second.specs)]
+    if any(a.dims is not None and b.dims is not None and a.rank != b.rank for a, b in pairs):
+        if (usual := _usual_branch(visit, condition)) is not None:
+            return [value.spec for value in bodies[usual].run(())]
+        visit.walk.remark(f"{visit.step}: the rank of an output depends on the branch.")
     for outcome, when in zip(outcomes, runs):
         visit.export(outcome, when)
     if condition is None:
@@ -51,10 +57,18 @@ def if_(visit: Visit, attrs: Mapping[str, Any]) -> Sequence[Spec]:
             return visit.fresh(origin, maximum(0, minimum(a, b)), maximum(0, a, b))
         return visit.fresh(origin)
 
-    pairs = [*zip(first.specs, second.specs)]
-    if any(a.dims is not None and b.dims is not None and a.rank != b.rank for a, b in pairs):
-        visit.walk.remark(f"{visit.step}: the rank of an output depends on the branch.")
     return [merged(a, b, scopes, size, chosen) for a, b in pairs]
+
+
+def _usual_branch(visit: Visit, condition: Condition | None) -> int | None:
+    """Assume that a size is not the one special value, which is how PyTorch exports squeeze."""
+    if not isinstance(condition, Comparison) or visit.ctx.is_data(condition.difference):
+        return None
+    for branch, runs in enumerate((condition, negated(condition))):
+        is_usual = visit.ctx.implies(unequal(condition.difference, 0), runs)
+        if is_usual and visit.ctx.assume(runs, "the other branch gives another rank"):
+            return branch
+    return None
 
 
 def _never_entered(visit: Visit, state: Sequence[Spec], types: Sequence[str]) -> list[Spec]:
@@ -76,22 +90,32 @@ def loop(visit: Visit, attrs: Mapping[str, Any]) -> Sequence[Spec]:
     state = [spec or UNKNOWN for spec in rest]
     if not len(state) <= visit.outputs == len(body.dtypes) - 1:
         raise damaged("the body must give a condition, and then each output of the node")
+    if count and count.values == (dtypes.INT64_MAX,):  # This is how a while loop is exported.
+        count = None
     most, starts = _most_passes(visit, count), visit.condition(flag) if flag else True
     runs: Condition | None = None
     if starts is not None and (count is None or most is not None):
         runs = all_of(starts, most is None or at_least(most, 1))
     # The condition is carried too. It is true whenever the body runs.
-    going = with_cells(flag.dims if flag and flag.dims == (1,) else (), "bool", [True])
-
-    def feed(carried: Sequence[Spec]) -> list[Spec]:
-        turn = visit.fresh("the number of the pass", upper=None if most is None else most - 1)
-        return [with_cells((), "int64", [turn]), going, *carried[1:]]
-
-    passes = Iteration(visit, body, [going, *state], feed, runs)
+    # A runtime gives these two the ranks that the body declares.
+    turn_dims, going_dims = ((1,) if rank == 1 else () for rank in (*body.ranks, 0, 0)[:2])
+    going = with_cells(going_dims, "bool", [True])
+    passes = Iteration(
+        visit,
+        body,
+        [going, *state],
+        lambda turn, carried: [with_cells(turn_dims, "int64", [turn]), going, *carried[1:]],
+        runs,
+        most,
+    )
     if (results := passes.results) is None:
         return _never_entered(visit, state, body.dtypes[1 + len(state) :])
-    if most is not None and starts is not None and cells_of(results[0]) == (True,):
-        trips = select(ctx, starts, most, 0)
+    [goes_on] = cells if (cells := cells_of(results[0])) and len(cells) == 1 else [None]
+    limits = [most] if count else []
+    if goes_on is not True:
+        limits.append(passes.count_until_false(goes_on))
+    if starts is not None and limits and (known := [n for n in limits if n is not None]) == limits:
+        trips = select(ctx, starts, ctx.simplify(minimum(*known)), 0)
     else:
         trips = visit.fresh(
             "the number of passes", int(runs is not None and ctx.proves(runs)), most
@@ -115,7 +139,9 @@ def scan(visit: Visit, attrs: Mapping[str, Any]) -> Sequence[Spec]:
     for length in lengths:
         trips = ctx.equal(trips, length, "the scanned inputs must be equally long")
     slices = [Spec.of(with_dim(x.shape, axis), x.dtype) for x, axis in zip(scanned, in_axes)]
-    passes = Iteration(visit, body, state, lambda carried: [*carried, *slices], at_least(trips, 1))
+    passes = Iteration(
+        visit, body, state, lambda _, carried: [*carried, *slices], at_least(trips, 1), trips
+    )
     if (results := passes.results) is None:
         return _never_entered(visit, state, body.dtypes[len(state) :])
     stacked = [passes.stacked(s, trips, axis) for s, axis in zip(results[len(state) :], out_axes)]

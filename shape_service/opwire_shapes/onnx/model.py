@@ -73,6 +73,10 @@ def _weights(graph: GraphProto) -> set[str]:
     }
 
 
+def _declarations(graph: GraphProto) -> dict[str, onnx.TypeProto]:
+    return {each.name: each.type for each in (*graph.value_info, *graph.output)}
+
+
 def _label(node: NodeProto) -> str:
     return text_of(node.name) or f"{text_of(node.op_type)}:{next(filter(None, node.output), '')}"
 
@@ -105,9 +109,9 @@ class _ModelFrontend(Frontend):
         values = {name: walk.value(spec, name) for name, spec in self._names.specs.items()}
         for name, spec in self._names.specs.items():
             if type(spec) is Spec and spec.dims is None:
-                walk.remark(f"the model does not give the rank of its input {name}.", "rank")
-        declared = {each.name: each.type for each in (*graph.value_info, *graph.output)}
-        self._run_graph(graph, values, _Place(_opset(self._model.opset_import), declared=declared))
+                walk.remark(f"the rank of the input {name} is unknown.", "rank")
+        place = _Place(_opset(self._model.opset_import), declared=_declarations(graph))
+        self._run_graph(graph, values, place)
         if self._model.ir_version >= 4:
             for each in graph.input:
                 spec = values[each.name].spec
@@ -197,16 +201,23 @@ class _ModelFrontend(Frontend):
         return self._walk.apply(self._calls[key], step, names)
 
     def _body(self, graph: GraphProto, outer: Values, place: _Place) -> Body:
+        weights, place = _weights(graph), replace(place, declared=_declarations(graph))
+
         def run(inputs: Sequence[Spec]) -> list[Value]:
             names = [text_of(each.name) for each in graph.input]
+            if len(names) != len(inputs):  # Old models list their initializers as inputs.
+                names = [name for name in names if name not in weights]
             if len(names) != len(inputs):
                 raise damaged(f"a subgraph has {len(names)} inputs, where it needs {len(inputs)}")
             own = {name: self._walk.value(spec, name) for name, spec in zip(names, inputs)}
             maps = outer.maps if isinstance(outer, ChainMap) else [outer]
             return self._run_graph(graph, ChainMap(own, *maps), place)
 
-        types = [dtype_of(each.type.tensor_type.elem_type) for each in graph.output]
-        return Body(run, types)
+        tensors = [each.type.tensor_type for each in graph.input]
+        ranks = [len(each.shape.dim) if each.HasField("shape") else None for each in tensors]
+        return Body(
+            run, ranks, [dtype_of(each.type.tensor_type.elem_type) for each in graph.output]
+        )
 
     def _call_function(
         self,

@@ -15,7 +15,7 @@ from opwire_ops.symbolic import Dim, Expr, dims, parse_dim
 from opwire_ops.symbolic.postfix import FUNCTIONS
 from opwire_shapes.limits import check_count
 from opwire_shapes.onnx.decoding import dtype_of, text_of
-from opwire_shapes.tensors import UNKNOWN, Series
+from opwire_shapes.tensors import UNKNOWN, VARIES, Series
 
 # Exporters write these for a dim with no name, so two of them need not be equal.
 _NAMELESS = ("", "?", "*", "-1", "None")
@@ -31,10 +31,9 @@ def _is_identifier(name: str) -> bool:
 
 
 def _dims_of(kind: TypeProto) -> Sequence[TensorShapeProto.Dimension]:
-    while kind.HasField("sequence_type") or kind.HasField("optional_type"):
-        kind = (
-            kind.sequence_type if kind.HasField("sequence_type") else kind.optional_type
-        ).elem_type
+    """Not those in a sequence, where one name may stand for a different size in each item."""
+    while kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
     return kind.tensor_type.shape.dim
 
 
@@ -79,12 +78,10 @@ class DimNames:
     def _spec(self, kind: TypeProto, name: str) -> Spec:
         if kind.HasField("sequence_type"):
             item = kind.sequence_type.elem_type.tensor_type
-            sizes = [d.dim_value if d.HasField("dim_value") else -1 for d in item.shape.dim]
             dtype = dtype_of(item.elem_type)
-            is_fixed = item.HasField("shape") and -1 not in sizes  # Items may differ elsewhere.
-            element = (
-                self._spec(kind.sequence_type.elem_type, name) if is_fixed else Spec.unranked(dtype)
-            )
+            sizes = [d.dim_value if d.dim_value > 0 else VARIES for d in item.shape.dim]
+            check_shape(sizes)
+            element = Spec.of(sizes, dtype) if item.HasField("shape") else Spec.unranked(dtype)
             return Series.holding(self._alias(f"{name}_length"), element)
         if kind.HasField("optional_type"):
             return Series.holding(
@@ -111,7 +108,7 @@ class DimNames:
         for name, spec in self.specs.items():
             while isinstance(spec, Series):
                 yield f"the length of {name}", spec.length
-                spec = spec.element or UNKNOWN
+                spec = (spec.is_optional and spec.element) or UNKNOWN
             yield from ((f"axis {n} of {name}", dim) for n, dim in enumerate(spec.dims or ()))
 
     def symbols(self) -> Iterator[Symbol]:

@@ -13,15 +13,16 @@ from opwire_ops.symbolic.conditions import negated
 from opwire_shapes.cells import Cell, is_dim
 from opwire_shapes.context import Context
 from opwire_shapes.contract import Scope
-from opwire_shapes.tensors import UNKNOWN, Series, bare, cells_of, with_cells
+from opwire_shapes.tensors import UNKNOWN, VARIES, Series, cells_of, common, with_cells
 from opwire_shapes.values import Step, Value
 from opwire_shapes.walk import Walk
 
 
 class Body(NamedTuple):
-    """A subgraph, and the dtypes that it declares for its outputs."""
+    """A subgraph, the ranks that it declares for its inputs, and the dtypes for its outputs."""
 
     run: Callable[[Sequence[Spec]], list[Value]]
+    ranks: Sequence[int | None]
     dtypes: Sequence[str]
 
 
@@ -108,12 +109,9 @@ def merged(
 ) -> Spec:
     """A Spec that covers both. `size` joins two dims, and `chosen` two integers that differ."""
     if isinstance(a, Series) and isinstance(b, Series) and not (a.is_optional or b.is_optional):
-        elements = {bare(each) for each in (a.element, b.element) if each}
-        element = a.element or b.element
-        if element and not (
-            len(elements) == 1 and all(is_outer(d, *scopes) for d in element.dims or ())
-        ):
-            element = Spec.unranked(element.dtype)
+        if (element := common(a.element, b.element)) and element.dims:
+            sizes = (dim if is_outer(dim, *scopes) else VARIES for dim in element.dims)
+            element = Spec.of(sizes, element.dtype)
         return Series.holding(size(a.length, b.length), element)
     dtype = b.dtype if a.dtype == dtypes.UNKNOWN else a.dtype
     if a.dims is None or b.dims is None or a.rank != b.rank:

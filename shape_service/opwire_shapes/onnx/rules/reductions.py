@@ -47,7 +47,9 @@ def reduce(
     except CannotInfer:
         assert given
         if not keepdims:
-            return some_dims(ctx, x.rank - len(ctx.cells(given, "axes")))
+            if len(ctx.cells(given, "axes")) > 1:
+                raise  # They may repeat.
+            return some_dims(ctx, x.rank - 1)
         return tuple(
             1 if dim == 1 else ctx.fresh(f"size {n} of the result", upper=maximum(dim, 1))
             for n, dim in enumerate(x.dims)

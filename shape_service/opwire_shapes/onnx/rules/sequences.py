@@ -12,17 +12,19 @@ from opwire_shapes.cells import is_dim
 from opwire_shapes.context import Context
 from opwire_shapes.onnx.decoding import dtype_of
 from opwire_shapes.onnx.registry import NONE, Result, rule
-from opwire_shapes.tensors import UNKNOWN, Series, bare
+from opwire_shapes.tensors import UNKNOWN, VARIES, Series, common
 
 
-def _common(specs: Sequence[Spec | None]) -> Spec | None:
-    found = list(dict.fromkeys(bare(spec) for spec in specs if spec))
-    return Spec.unranked(found[0].dtype) if len(found) > 1 else found[0] if found else None
+def _an_item(ctx: Context, series: Series) -> Spec:
+    if (item := series.element or UNKNOWN).dims is None:
+        return item
+    sizes = (ctx.fresh("a size of the item") if dim == VARIES else dim for dim in item.dims)
+    return Spec.of(sizes, item.dtype)
 
 
 def _listing(items: Sequence[Spec]) -> Series:
     return Series.holding(
-        len(items), _common(items), tuple(items) if len(items) <= MAX_VALUES else None
+        len(items), common(*items), tuple(items) if len(items) <= MAX_VALUES else None
     )
 
 
@@ -58,7 +60,7 @@ def construct(ctx: Context, *items: Spec) -> Result:
 def insert(ctx: Context, sequence: Spec, item: Spec, position: Spec | None = None) -> Result:
     series = _series(sequence)
     if (at := _position(ctx, series, position, MAX_VALUES, spare=1)) is None:
-        return Series.holding(series.length + 1, _common([series.element, item]))
+        return Series.holding(series.length + 1, common(series.element, item))
     items = list(series.items or ())
     items.insert(at, item)
     return _listing(items)
@@ -80,7 +82,7 @@ def at(ctx: Context, sequence: Spec, position: Spec) -> Result:
     series = _series(sequence)
     if (place := _position(ctx, series, position, 0)) is not None and series.items:
         return series.items[place]
-    return series.element or UNKNOWN
+    return _an_item(ctx, series)
 
 
 @rule("SequenceLength", ranked=NONE)
@@ -95,11 +97,12 @@ def split(ctx: Context, x: Spec, given: Spec | None = None, *, axis: int, keepdi
     def piece(*dims: Dim) -> Spec:
         return Spec.of(with_dim(x.shape, axis, *dims), x.dtype)
 
-    if given is None:
+    # ONNX Runtime also drops the axis for a scalar 1, and PyTorch exports unbind that way.
+    if given is None or (not keepdims and given.dims == () and given.values == (1,)):
         return Series.holding(size, piece(*[1] * bool(keepdims)))
     if given.rank:
         if not given.is_concrete:
-            return Series.holding(given.count, Spec.unranked(x.dtype))
+            return Series.holding(given.count, piece(VARIES))
         return _listing([piece(each) for each in ctx.shape_from(given, "split")])
     step = ctx.size(ctx.cell(given, "split"), "the length of a piece")
     ctx.require(at_least(step, 1), "split must be positive")
@@ -107,7 +110,7 @@ def split(ctx: Context, x: Spec, given: Spec | None = None, *, axis: int, keepdi
     if isinstance(count, int) and count <= MAX_VALUES:
         return _listing([piece(ctx.simplify(minimum(step, size - n * step))) for n in range(count)])
     is_even = ctx.proves(equal(size % step, 0))
-    return Series.holding(count, piece(step) if is_even else Spec.unranked(x.dtype))
+    return Series.holding(count, piece(step if is_even else VARIES))
 
 
 @rule("ConcatFromSequence", ranked=NONE)
@@ -116,13 +119,13 @@ def join(ctx: Context, sequence: Spec, *, axis: int, new_axis: int) -> Result:
     ctx.require(at_least(series.length, 1), "the sequence must not be empty")
     if series.items and all(item.dims is not None for item in series.items):
         return (stack_shape if new_axis else concat_shape)(ctx, *series.items, axis=axis)
-    if (item := series.element or UNKNOWN).dims is None:
+    if (item := _an_item(ctx, series)).dims is None or not series.element:
         return item if type(item) is Spec else UNKNOWN
     dims = list(item.dims)
     if new_axis:
         dims.insert(ctx.axis(axis, item.rank + 1), series.length)
-    else:
-        dims[ctx.axis(axis, item.rank)] *= series.length
+    elif series.element.shape[axis := ctx.axis(axis, item.rank)] != VARIES:
+        dims[axis] *= series.length
     return Spec.of(dims, item.dtype)
 
 

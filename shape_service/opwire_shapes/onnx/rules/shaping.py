@@ -1,11 +1,11 @@
 """Ops that give the same elements another shape or order, or repeat them."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from opwire_ops.catalog import shaping
-from opwire_ops.errors import CannotInfer
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, all_of, at_least, equal, maximum
 from opwire_ops.symbolic.conditions import unequal
@@ -81,16 +81,18 @@ def flatten(ctx: Context, x: Spec, *, axis: int) -> Result:
     return _as(ctx, x, (product(x.dims[:cut]), product(x.dims[cut:])))
 
 
+def _axes(ctx: Context, given: Spec | None, default: Sequence[int]) -> Sequence[int | None]:
+    cells = ctx.cells(given, "axes") if given else default
+    return [cell if isinstance(cell, int) else None for cell in cells]
+
+
 @rule("Unsqueeze")
 def unsqueeze(
     ctx: Context, x: Spec, given: Spec | None = None, *, axes: Sequence[int] = ()
 ) -> Result:
-    if given:
-        try:
-            axes = ctx.ints(given, "axes")
-        except CannotInfer:
-            return some_dims(ctx, x.rank + len(ctx.cells(given, "axes")))
-    return reshaped(x, shaping.expand_dims_shape(ctx, x, axis=axes).shape)
+    if None in (listed := _axes(ctx, given, axes)):
+        return some_dims(ctx, x.rank + len(listed))
+    return reshaped(x, shaping.expand_dims_shape(ctx, x, axis=cast(Sequence[int], listed)).shape)
 
 
 def some_dims(ctx: Context, rank: int) -> Result:
@@ -102,15 +104,12 @@ def some_dims(ctx: Context, rank: int) -> Result:
 def squeeze(
     ctx: Context, x: Spec, given: Spec | None = None, *, axes: Sequence[int] = ()
 ) -> Result:
-    if given:
-        try:
-            axes = ctx.ints(given, "axes")
-        except CannotInfer:
-            return some_dims(ctx, x.rank - len(ctx.cells(given, "axes")))
-    dropped = {ctx.axis(axis, x.rank, "each of axes") for axis in axes}
+    if None in (listed := _axes(ctx, given, axes)):
+        return some_dims(ctx, x.rank - len(listed))
+    dropped = {ctx.axis(axis, x.rank, "each of axes") for axis in listed if axis is not None}
     for axis in dropped:
         ctx.equal(x.shape[axis], 1, f"axis {axis} must have size 1")
-    for axis, dim in enumerate(() if axes else x.shape):
+    for axis, dim in enumerate(() if listed else x.shape):
         reason = "a dim of 1 would be squeezed, which changes the rank"
         if not ctx.is_data(dim) and ctx.assume(unequal(dim, 1), reason):
             continue

@@ -72,7 +72,7 @@ def _as_in_python(ctx: Context, size: Dim, start: Dim, end: Dim, step: Dim) -> t
 
 
 def _length(ctx: Context, size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
-    if isinstance(step, int) and (step > 0 or start == -1 or ctx.proves(at_least(start, 0))):
+    if isinstance(step, int) and (step > 0 or ctx.proves(at_least(start, -1))):
         return ctx.simplify(slice_length(size, start, end, step))
     if ctx.proves(at_least(step, 0)):
         ctx.require(at_least(step, 1), "a step must not be 0")

@@ -127,7 +127,11 @@ def conv_transpose(
     if output_shape:
         out = _per_axis(ctx, output_shape[-len(sizes) :], len(sizes), 0, "output_shape")
     elif auto_pad.startswith("SAME"):
-        out = [size * each.stride for size, each in zip(sizes, windows)]
+        # The padding only ever takes away.
+        out = [
+            (size - 1) * each.stride + minimum(each.stride, each.reach + more)
+            for size, each, more in zip(sizes, windows, extra)
+        ]
     else:
         out = [_spread(ctx, size, each, more) for size, each, more in zip(sizes, windows, extra)]
     return n, w.dims[1] * group, *out
