@@ -6,6 +6,7 @@ and then what the worker holds, whenever that changes.
 """
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -31,6 +32,7 @@ Handler = Callable[[WorkerEnd, Frame], None]
 
 _TIDY_SECONDS = 0.2
 _SHAPES_NICENESS = 10  # Where cores are short, ops go first.
+_SHAPES_GC_THRESHOLD = 100_000  # A large graph makes many objects, and few cycles.
 
 
 def _open_device(name: str, threads: int) -> Device:
@@ -99,6 +101,7 @@ def main() -> None:
 
     if options.name == SHAPES:
         os.nice(_SHAPES_NICENESS)
+        gc.set_threshold(_SHAPES_GC_THRESHOLD)
     try:
         device = None if options.name == SHAPES else _open_device(options.name, options.threads)
     except Exception as error:

@@ -268,13 +268,13 @@ def atoms(dim: Dim) -> Iterator[Atom]:
             yield atom
 
 
-def divides_by_symbols(dim: Dim) -> bool:
-    return any(a.operator in ("//", "%") and isinstance(a.operands[1], Expr) for a in atoms(dim))
-
-
 def is_total(dim: Dim) -> bool:
     """Whether it has a value for all sizes, with no constraint to keep it from failing."""
-    return not divides_by_symbols(dim) and all(atom.operator != "broadcast" for atom in atoms(dim))
+    return not any(
+        atom.operator == "broadcast"
+        or (atom.operator in ("//", "%") and type(atom.operands[1]) is Expr)
+        for atom in atoms(dim)
+    )
 
 
 def bounds(

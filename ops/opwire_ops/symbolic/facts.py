@@ -171,8 +171,8 @@ class Facts:
             return joined
         if joined.depth == 1 and joined.operator == "or" and self._are_independent(joined):
             return joined
-        if any(dims.divides_by_symbols(each.difference) for each in joined.comparisons()):
-            return joined  # A part that seems idle may keep another's divisor from 0.
+        if not all(dims.is_total(each.difference) for each in joined.comparisons()):
+            return joined  # A part that seems idle may guard another, which can fail.
         if joined.operator == "or" and self.implies(negated(joined), False):
             return True
         for part in joined.parts:
