@@ -1,6 +1,7 @@
 """Times shape inference beside its peers: on whole models, and on ever longer chains."""
 
 import contextlib
+import itertools
 import json
 import logging
 from collections.abc import Callable
@@ -94,7 +95,7 @@ def chain(nodes: int, grows: bool) -> bytes:
             helper.make_node("Reshape", [f"f{n}", f"s{n}"], [f"r{n}"], allowzero=1),
             helper.make_node("Add", [f"r{n}", f"a{n}"], [f"x{n + 1}"]),
         ]
-    x = helper.make_tensor_value_info("x0", onnx.TensorProto.FLOAT, ["B", "T", 64])
+    x = helper.make_tensor_value_info("x0", onnx.TensorProto.FLOAT, ["B", "T_0000", 64])
     y = helper.make_empty_tensor_value_info(listed[-1].output[0])
     pads = helper.make_tensor("pads", onnx.TensorProto.INT64, [6], [0, 0, 0, 0, int(grows), 0])
     return helper.make_model(
@@ -104,14 +105,17 @@ def chain(nodes: int, grows: bool) -> bytes:
 
 def chains(client: ow.Client) -> None:
     print("\n| Nodes | Repeated layers, µs a node | All different, µs a node |\n|--:|--:|--:|")
+    numbers = itertools.count(1)
     for nodes in (1000, 10_000, 100_000):
         rivals = {}
         for grows in (False, True):
             model = chain(nodes, grows)
             [out] = client.infer_onnx(model).outputs
-            assert out == ow.Spec(["B", f"T + {grows * nodes // 5}", 64], "float32")
-            rivals[str(grows)] = lambda model=model: client.infer_onnx(model)
-        times = median_seconds(rivals, 3).values()
+            assert out == ow.Spec(["B", f"T_0000 + {grows * nodes // 5}", 64], "float32")
+            # A new name each time, so that the server remembers nothing of use.
+            renamed = [model.replace(b"T_0000", b"T_%04d" % next(numbers)) for _ in range(ROUNDS)]
+            rivals[str(grows)] = lambda renamed=renamed: client.infer_onnx(renamed.pop())
+        times = median_seconds(rivals, ROUNDS).values()
         print(f"| {nodes:,} | {' | '.join(f'{t / nodes * 1e6:.0f}' for t in times)} |")
 
 
