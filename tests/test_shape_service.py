@@ -285,8 +285,10 @@ def test_bounds_reach_the_peak_memory(shapes):
 
 
 def test_an_input_of_unknown_rank_is_remarked_on(shapes):
-    graph = Graph({"x": Spec(None, "float32")}, [Node("exp", ["x"], {}, ["y"])], ["y"])
-    assert shapes.infer_graph(graph).diagnostics == ["the rank of the input x is unknown."]
+    nodes = [Node("swiglu", ["x"], {}, ["y"]), Node("unique", ["y"], {}, ["", "z"])]
+    inference = shapes.infer_graph(Graph({"x": Spec(None, "float32")}, nodes, ["y", "z"]))
+    assert inference.outputs == [Spec(None, "float32"), Spec(None, "int64")]
+    assert inference.diagnostics == ["the rank of the input x is unknown."]
 
 
 def calling(depth, leaf):
@@ -308,6 +310,7 @@ def test_limits(shapes):
     refused("limit on facts is 1,024", relu, ["N >= 0"] * 1025)
     refused("at most 64 dims", build(f"float[{','.join('1' * 65)}] x", "y = Relu(x)"))
     refused("at most 64 dims", build("float[N] x", "y = Unsqueeze(x, a)", a=[*range(64)]))
+    refused("limit on nodes, with functions and loops expanded", calling(22, "c = Relu(a)"))
     refused("passes 64 bits", calling(7, "c = Concat<axis = 0>(a, a)"))
     more = helper.make_model(helper.make_graph([helper.make_node("", [], [])] * 1000, "", [], []))
     refused(

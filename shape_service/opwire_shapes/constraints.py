@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opwire_ops.errors import ShapeError
 from opwire_ops.inference import Constraint, Symbol
-from opwire_ops.symbolic import Condition, Formula, all_of, dims
+from opwire_ops.symbolic import Condition, Formula, all_of
 from opwire_ops.symbolic.conditions import Junction, negated, parts_of
 from opwire_ops.symbolic.facts import Facts
 from opwire_ops.symbolic.simplifier import length
@@ -23,11 +23,6 @@ def facts_for(symbols: Iterable[Symbol]) -> Facts:
     for symbol in symbols:
         facts.bound(symbol.name, 0, None) if symbol.data_dependent else facts.declare(symbol.name)
     return facts
-
-
-def _is_partial(condition: Formula) -> bool:
-    """Whether it has a value only where other constraints hold."""
-    return not all(dims.is_total(each.difference) for each in condition.comparisons())
 
 
 def complexity(condition: Formula) -> tuple[bool, int]:
@@ -57,7 +52,7 @@ def shortened(
     for fact in given:
         facts.learn(fact.condition)
     kept: dict[int, list[Constraint]] = {}
-    plain = {n: each for n, each in enumerate(constraints) if not _is_partial(each.condition)}
+    plain = {n: each for n, each in enumerate(constraints) if each.condition.is_total}
     partial = [each for n, each in enumerate(constraints) if n not in plain]
     for assumed in (False, True):
         group = [n for n, each in plain.items() if each.assumed == assumed]

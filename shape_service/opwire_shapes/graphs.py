@@ -1,14 +1,16 @@
 """opwire's own graphs, as a frontend."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attrs
 from opwire_ops.binding import with_sizes
 from opwire_ops.caller_symbols import declare_sizes, sizes_in
-from opwire_ops.errors import CannotInfer, InvalidArgument, suggestion
+from opwire_ops.errors import CannotInfer, Error, InvalidArgument, suggestion
 from opwire_ops.graph import Graph, Node
 from opwire_ops.inference import Inference
+from opwire_ops.ledger import Ledger
 from opwire_ops.op import OPS, Op
 from opwire_ops.spec import Spec
 from opwire_shapes.catalog_contents import with_contents
@@ -21,6 +23,8 @@ from opwire_shapes.memory import Use
 from opwire_shapes.tensors import UNKNOWN, bare, cells_of, has_sizes
 from opwire_shapes.values import Call, Step, Value
 from opwire_shapes.walk import Walk
+
+_MAX_GUESSED_RANK = 6
 
 
 class _OpCall(Call):
@@ -60,9 +64,15 @@ class _OpCall(Call):
         return Spec.of(spec.shape, spec.dtype, tuple(sizes))
 
     def guess(self, inputs: Sequence[Spec | None]) -> Sequence[Spec]:
-        keeps_dtype = self._op.name in ("squeeze", "unbind", "reshape") and inputs[0]
-        out = Spec.unranked(keeps_dtype.dtype) if keeps_dtype else UNKNOWN
-        return [out] * len(self._node.outputs)
+        """Dtypes never depend on shapes, so any shapes that the rule accepts will show them."""
+        count, given = len(self._node.outputs), self._op.bind_inputs(inputs)
+        for rank in range(_MAX_GUESSED_RANK):
+            for size in (2, 1):
+                specs = [spec and Spec.of([size] * rank, spec.dtype) for spec in given]
+                with suppress(Error):
+                    types = [out.dtype for out in self._op.infer(specs, self._attrs, Ledger())]
+                    return [Spec.unranked(types[min(n, len(types) - 1)]) for n in range(count)]
+        return [UNKNOWN] * count
 
 
 def _plain(spec: Spec) -> Spec:

@@ -10,6 +10,8 @@ MAX_NESTING = 24  # Of subgraphs and function calls.
 MAX_LISTED = 1024  # Of a request's facts, rules, questions or bound sizes.
 MAX_SECONDS = 120.0
 
+EXPANDED_NODES = "nodes, with functions and loops expanded,"
+
 
 def too_large(what: str, cap: int) -> InvalidArgument:
     return InvalidArgument(f"the limit on {what} is {cap:,}.", "LIMIT_EXCEEDED")
@@ -33,7 +35,7 @@ class Budget:
 
     def spend(self, nodes: int) -> None:
         self._nodes += nodes
-        check_count(self._nodes, "nodes, with functions and loops expanded,", MAX_NODES)
+        check_count(self._nodes, EXPANDED_NODES, MAX_NODES)
 
     def check(self) -> None:
         if (now := time.monotonic()) >= self._due:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from opwire_ops.symbolic import dims
+from opwire_ops.symbolic import dims, sampling
 from opwire_ops.symbolic.conditions import (
     Comparison,
     Condition,
@@ -120,10 +120,10 @@ def _by_broadcast(dim: Expr) -> Condition | None:
 @dims.remembered
 def _by_period(dim: Expr) -> Condition | None:
     """An equation that repeats, as the remainders that meet it. Skip connections give these."""
-    if len(dim.symbols) != 1 or (period := dims.period_of(dim)) is None:
+    if len(dim.symbols) != 1 or (period := sampling.period_of(dim)) is None:
         return None
     [name] = dim.symbols
-    values = [dims.value_of(dim, {name: n}) for n in range(period + 1)]
+    values = [sampling.value_of(dim, {name: n}) for n in range(period + 1)]
     if values[0] != values.pop():
         return None
     met = [value == 0 for value in values]

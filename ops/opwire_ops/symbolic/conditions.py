@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import combinations, product
 from typing import TypeAlias, Union
 
-from opwire_ops.symbolic import dims
+from opwire_ops.symbolic import dims, sampling
 from opwire_ops.symbolic.dims import Dim, Expr
 
 Condition: TypeAlias = Union[bool, "Formula"]
@@ -36,6 +36,11 @@ class Formula:
     @property
     def symbols(self) -> list[str]:
         return dims.symbols_of(*(each.difference for each in self.comparisons()))
+
+    @property
+    def is_total(self) -> bool:
+        """Whether it has a value for all sizes, and not only where other conditions hold."""
+        return all(dims.is_total(each.difference) for each in self.comparisons())
 
 
 @dataclass(frozen=True, repr=False)
@@ -162,7 +167,7 @@ def holds(condition: Condition, binding: Mapping[str, int]) -> bool:
         )
     if not isinstance(condition, Comparison):
         return bool(condition)
-    value = dims.value_of(condition.difference, binding)
+    value = sampling.value_of(condition.difference, binding)
     return (
         value >= 0 if condition.operator == ">=" else (value == 0) == (condition.operator == "==")
     )

@@ -27,7 +27,6 @@ MAX_DEPTH = 24
 _CASE_SPLITS = 3
 _MAX_CASES = 4
 _MAX_PRUNED = 12
-_MAX_PERIOD = 256
 
 _caches: list[Any] = []
 
@@ -469,44 +468,6 @@ def substitute(dim: Dim, binding: Mapping[str, Dim]) -> Dim:
 def rebuilt(dim: Expr, replaced: Callable[[Atom], Dim]) -> Dim:
     """`dim` with something else for each of its outermost atoms."""
     return total(product([c, *map(replaced, monomial)]) for monomial, c in _terms(dim))
-
-
-_ON_INTS: dict[str, Callable[..., int]] = {
-    "//": int.__floordiv__,
-    "%": int.__mod__,
-    "min": min,
-    "max": max,
-    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
-}
-
-
-def value_of(dim: Dim, binding: Mapping[str, int]) -> int:
-    """Like `Expr.evaluate` but quick, for a full binding. It may raise ZeroDivisionError."""
-    if isinstance(dim, int):
-        return dim
-    value = dim.constant
-    for monomial, term in dim.terms.items():
-        for atom in monomial:
-            if atom.name:
-                term *= binding[atom.name]
-            else:
-                term *= _ON_INTS[atom.operator](*[value_of(d, binding) for d in atom.operands])
-        value += term
-    return value
-
-
-def period_of(dim: Expr) -> int | None:
-    """A step in its one symbol that always changes `dim` by the same amount."""
-    period = 1
-    for atom, *others in dim.terms:
-        if others or (atom.operands and atom.operator not in ("//", "%")):
-            return None
-        if atom.operands:
-            a, k = atom.operands
-            if isinstance(k, Expr) or isinstance(a, int) or (inner := period_of(a)) is None:
-                return None
-            period = math.lcm(period, inner * k)
-    return period if period <= _MAX_PERIOD else None
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Concatenate, ParamSpec, TypeVar
 
 from opwire_ops.errors import InvalidArgument
@@ -23,10 +23,11 @@ from opwire_ops.symbolic.conditions import (
     negated,
     parts_of,
 )
-from opwire_ops.symbolic.dims import Atom, Dim, Expr
+from opwire_ops.symbolic.dims import Dim, Expr
 from opwire_ops.symbolic.knowledge import Knowledge
 from opwire_ops.symbolic.prover import is_not_negative
-from opwire_ops.symbolic.simplifier import Simplifier, length
+from opwire_ops.symbolic.recorder import Conflict, Recorder
+from opwire_ops.symbolic.simplifier import Simplifier
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,12 +35,7 @@ T = TypeVar("T")
 # Giving up leaves a condition undecided, never wrongly decided.
 _EFFORT = 400
 _MAX_CONSEQUENCES = 64
-_MAX_WATCHED_LENGTH = 24
 _MAX_ALTERNATIVES = 8
-
-
-class _Conflict(Exception):
-    pass
 
 
 def _metered(method: Callable[Concatenate["Facts", P], T]) -> Callable[Concatenate["Facts", P], T]:
@@ -65,20 +61,17 @@ class Facts:
 
     def __init__(self, roots: Roots | None = None) -> None:
         self._known, self._roots = Knowledge(), roots
-        self._ranks: dict[str, int] = {}
-        self._fresh: set[str] = set()
-        self._pending: deque[Condition] = deque()
+        self._recorder = Recorder(self._known)
         self._probing = self._is_busy = False
         self._simplifier = Simplifier(self._known, self._gives_way)
 
     def declare(self, name: str) -> None:
         """Of two equal names, the one declared first is kept."""
-        self._ranks.setdefault(name, len(self._ranks))
+        self._recorder.declare(name, depends_on_data=False)
 
     def bound(self, name: str, lower: Dim, upper: Dim | None) -> None:
         """Declare a size that depends on data. Any other size that it equals replaces it."""
-        self.declare(name)
-        self._fresh.add(name)
+        self._recorder.declare(name, depends_on_data=True)
         size = dims.symbol(name)
         self.learn(all_of(at_least(size, lower), upper is None or at_least(upper, size)))
 
@@ -113,11 +106,10 @@ class Facts:
             return True
         reduced = self._reduce_afresh(condition)
         # Nested cases help a proof, but not a reader.
-        is_nested = isinstance(reduced, Junction) and reduced.depth > 1 + (
-            reduced.operator == "and"
-        )
-        is_total = is_nested and all(dims.is_total(c.difference) for c in condition.comparisons())
-        return condition if is_total and not self._is_busy else reduced
+        if self._is_busy or not isinstance(reduced, Junction):
+            return reduced
+        is_nested = reduced.depth > (2 if reduced.operator == "and" else 1)
+        return condition if is_nested and condition.is_total else reduced
 
     @_metered
     def _reduce_afresh(self, condition: Formula) -> Condition:
@@ -171,7 +163,7 @@ class Facts:
             return joined
         if joined.depth == 1 and joined.operator == "or" and self._are_independent(joined):
             return joined
-        if not all(dims.is_total(each.difference) for each in joined.comparisons()):
+        if not joined.is_total:
             return joined  # A part that seems idle may guard another, which can fail.
         if joined.operator == "or" and self.implies(negated(joined), False):
             return True
@@ -232,22 +224,22 @@ class Facts:
         """Take `condition` as true. If it cannot be, learn nothing and give False."""
         if isinstance(condition, bool):
             return condition
-        mark, outer = self._known.mark(), (self._pending, self._probing)
+        mark, outer = self._known.mark(), (self._recorder.pending, self._probing)
         # Trying cases makes a condition shorter, which is not worth the time if nobody reads it.
         is_shortened = (condition, False) in self._known.conclusions
-        self._pending, self._probing = deque(), self._probing or not is_shortened
+        self._recorder.pending, self._probing = deque(), self._probing or not is_shortened
         try:
             self._take(condition)
             self._probing = True
             for _ in range(_MAX_CONSEQUENCES):
-                if not self._pending or self._known.effort <= -_EFFORT:
+                if not self._recorder.pending or self._known.effort <= -_EFFORT:
                     break
-                self._take(self._pending.popleft())
-        except _Conflict:
+                self._take(self._recorder.pending.popleft())
+        except Conflict:
             self._known.undo(mark)
             return False
         finally:
-            self._pending, self._probing = outer
+            self._recorder.pending, self._probing = outer
             self._known.conclusions = {}
         return True
 
@@ -258,155 +250,24 @@ class Facts:
             return
         reduced = condition if isinstance(condition, bool) else self._reduce_afresh(condition)
         if reduced is False:
-            raise _Conflict
-        try:
-            if isinstance(reduced, bool):
-                self._tighten(condition)
+            raise Conflict
+        with suppress(InvalidArgument):  # Too long to use.
+            for part in parts_of(reduced, "and") if isinstance(reduced, Formula) else ():
+                self._recorder.record(part)
+            if not isinstance(condition, Comparison) or reduced == condition:
                 return
-            for part in parts_of(reduced, "and"):
-                self._record(part)
-            is_equation = isinstance(condition, Comparison) and condition.operator == "=="
-            if is_equation and reduced != condition:  # Its cases do not say what to replace.
-                assert isinstance(condition, Comparison)
-                if isinstance(zero := self.resolve(condition.difference), Expr) and zero.depth:
-                    self._merge(zero)
-                    self._watch(condition)
-        except InvalidArgument:
-            pass  # Too long to use.
+            if reduced is True:
+                self._tighten(condition)
+            elif condition.operator == "==":
+                zero = self.resolve(condition.difference)
+                if isinstance(zero, Expr) and zero.depth:  # Its cases do not say what to replace.
+                    self._recorder.merge(zero)
+                    self._recorder.watch(condition)
 
-    def _tighten(self, implied: Condition) -> None:
+    def _tighten(self, implied: Comparison) -> None:
         """A condition that follows from the facts may still give a range or a replacement."""
-        if isinstance(implied, Comparison) and isinstance(
-            dim := self.resolve(implied.difference), Expr
-        ):
+        if isinstance(dim := self.resolve(implied.difference), Expr):
             if implied.operator == ">=":
-                self._narrow_by(dim)
+                self._recorder.narrow_by(dim)
             elif implied.operator == "==":
-                self._merge(dim)
-
-    def _watch(self, fact: Formula) -> None:
-        if sum(length(each.difference) for each in fact.comparisons()) > _MAX_WATCHED_LENGTH:
-            return
-        for name in fact.symbols:
-            self._known.append(self._known.watched, name, fact)
-
-    def _record(self, fact: Formula) -> None:
-        known = self._known
-        if fact in known.stated:
-            return
-        known.write(known.stated, fact, True)
-        if isinstance(fact, Comparison) and fact.operator != "!=":
-            dim = fact.difference
-            sides = (dim, -dim) if fact.operator == "==" else (dim,)
-            if fact.operator == "==":
-                self._note_residue(dim)
-            if fact.operator == ">=" or not self._merge(dim):
-                for side in sides:
-                    assert isinstance(side, Expr)
-                    self._note_inequality(side)
-            if not dim.depth and (dims.leading_atom(dim) or dims.leading_atom(-dim)):
-                return  # Its range says it all.
-        self._watch(fact)
-
-    def _revisit(self, changed: Dim) -> None:
-        for name in dims.symbols_of(changed):
-            self._pending.extend(self._known.watched.get(name, ()))
-
-    def _note_inequality(self, dim: Expr) -> None:
-        known = self._known
-        if len(dim.terms) > 1 or len(next(iter(dim.terms))) > 1:
-            if is_not_negative(-dim, known):
-                self._merge(dim)
-            for monomial in dim.terms:
-                known.append(known.inequalities, monomial, dim)
-            self._revisit(dim)
-        self._narrow_by(dim)
-
-    def _narrow_by(self, dim: Expr) -> None:
-        known = self._known
-        for atom in dict.fromkeys(atom for monomial in dim.terms for atom in monomial):
-            factor, rest = dims.split(dim, atom)
-            (least, most), slack = known.interval(factor), known.interval(rest)[1]
-            if math.isinf(slack):
-                continue
-            if least == most > 0:
-                self._narrow(atom, -(int(slack) // int(most)), math.inf)
-            elif most < 0 and slack >= 0:
-                self._narrow(atom, -math.inf, int(slack) // -int(most))
-
-    def _narrow(self, atom: Atom, low: float, high: float) -> None:
-        known, alone = self._known, dims.of_atoms(atom)
-        least, most = known.interval_of(atom)
-        low, high = max(low, least), min(high, most)
-        modulus, remainder = known.congruence(alone)
-        if modulus > 1:
-            low += 0 if math.isinf(low) else (remainder - low) % modulus
-            high -= 0 if math.isinf(high) else (high - remainder) % modulus
-        if low > high:
-            raise _Conflict
-        if (low, high) != (least, most):
-            known.write(known.ranges, atom, (low, high))
-            self._revisit(alone)
-
-    def _note_residue(self, zero: Expr) -> None:
-        atom = dims.leading_atom(zero)
-        if not (atom and atom.operator == "%" and isinstance(k := atom.operands[1], int)):
-            return
-        a = atom.operands[0]
-        assert isinstance(a, Expr)
-        base, remainder = a - a.constant, (-zero.constant - a.constant) % k
-        assert isinstance(base, Expr)
-        if len(base.terms) == 1:  # c * x leaves this remainder, so x leaves another.
-            [(monomial, c)] = base.terms.items()
-            if remainder % (common := math.gcd(c, k)):
-                raise _Conflict
-            k //= common
-            base, remainder = (
-                dims.of_atoms(*monomial),
-                remainder // common * pow(c // common, -1, k),
-            )
-        modulus, earlier = self._known.congruence(base)
-        if (remainder - earlier) % (common := math.gcd(modulus, k)):
-            raise _Conflict
-        steps = (remainder - earlier) // common * pow(modulus // common, -1, k // common)
-        both = math.lcm(modulus, k)
-        if both != modulus:
-            self._known.write(
-                self._known.residues, base, (both, (earlier + modulus * steps) % both)
-            )
-            self._revisit(base)
-            if lone := dims.leading_atom(base):
-                self._narrow(lone, -math.inf, math.inf)
-
-    def _merge(self, zero: Expr) -> bool:
-        """Solve an equation for the atom that is best replaced, if there is one."""
-        solutions = []
-        for (atom, *others), c in zero.terms.items():
-            if others or abs(c) != 1 or atom in self._known.replacements:
-                continue
-            value = dims.of_atoms(atom) - c * zero
-            if atom not in dims.atoms(value) and (merit := self._merit(atom, value)):
-                solutions.append((merit, atom, value))
-        if not solutions:
-            return False
-        _, atom, value = max(solutions, key=lambda solution: solution[0])
-        low, high = self._known.interval_of(atom)
-        self._known.write(self._known.replacements, atom, value)
-        self._pending.append(math.isinf(low) or at_least(value, int(low)))
-        self._pending.append(math.isinf(high) or at_least(int(high), value))
-        self._revisit(dims.of_atoms(atom))
-        return True
-
-    def _merit(self, atom: Atom, value: Dim) -> tuple[int, ...] | None:
-        """Prefer constants, then the caller's names, then sums to differences."""
-        alone = dims.of_atoms(atom)
-        is_fresh = not self._fresh.isdisjoint(alone.symbols)
-        if not is_fresh and not self._fresh.isdisjoint(dims.symbols_of(value)):
-            return None
-        is_closed = is_fresh and self._fresh.isdisjoint(dims.symbols_of(value))
-        if atom.operands and length(value) >= length(alone) and not is_closed:
-            return None
-        is_sum = isinstance(value, int) or min(value.constant, *value.terms.values()) >= 0
-        if atom.name and not is_fresh and isinstance(value, Expr) and value.depth:
-            return (-1,)
-        return is_fresh, atom.depth, is_sum, self._ranks.get(atom.name, len(self._ranks))
+                self._recorder.merge(dim)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from opwire_ops.symbolic import dims
+from opwire_ops.symbolic import dims, sampling
 from opwire_ops.symbolic.dims import Atom, Dim, Expr
 from opwire_ops.symbolic.knowledge import Knowledge
 from opwire_ops.symbolic.prover import is_not_negative
@@ -166,12 +166,12 @@ class Simplifier:
 @dims.remembered
 def _straightened(dim: Expr) -> Dim | None:
     """``N // 2 + (N + 1) // 2`` is ``N``."""
-    if len(dim.terms) < 2 or len(dim.symbols) > 1 or (period := dims.period_of(dim)) is None:
+    if len(dim.terms) < 2 or len(dim.symbols) > 1 or (period := sampling.period_of(dim)) is None:
         return None
     [name] = dim.symbols
-    first, second = (dims.value_of(dim, {name: n}) for n in (0, 1))
+    first, second = (sampling.value_of(dim, {name: n}) for n in (0, 1))
     line = first + (second - first) * dims.symbol(name)
-    is_same = all(dims.value_of(dim - line, {name: n}) == 0 for n in range(period + 1))
+    is_same = all(sampling.value_of(dim - line, {name: n}) == 0 for n in range(period + 1))
     return line if is_same else None
 
 

@@ -15,7 +15,7 @@ from opwire_ops.spec import Spec, check_shape
 from opwire_shapes.contract import Contract
 from opwire_shapes.custom import CustomCall, UnknownCall, read_rules
 from opwire_shapes.infer import Frontend, Options, infer
-from opwire_shapes.limits import MAX_NESTING, check_count
+from opwire_shapes.limits import EXPANDED_NODES, MAX_NESTING, MAX_NODES, check_count
 from opwire_shapes.memory import Use
 from opwire_shapes.onnx import rules as rules
 from opwire_shapes.onnx.calls import OnnxCall, schema_of
@@ -86,6 +86,7 @@ class _ModelFrontend(Frontend):
         self._model, self._budget = model, options.budget
         self._rules = read_rules(options.rules)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._sizes: dict[Hashable, int] = {}
         self._calls: dict[Hashable, Call] = {}
         graph = model.graph
         self.outputs = [text_of(each.name) for each in graph.output]
@@ -229,6 +230,7 @@ class _ModelFrontend(Frontend):
     ) -> list[Value]:
         if len(step.inputs) > len(function.input) or len(names) > len(function.output):
             raise damaged("the node has more inputs or outputs than its function")
+        check_count(self._expanded_size(function, place.depth), EXPANDED_NODES, MAX_NODES)
         # An input that is left out is there, with no value.
         given = dict.fromkeys(function.input) | dict(zip(function.input, step.inputs))
         values: Values = given  # type: ignore[assignment]
@@ -240,6 +242,20 @@ class _ModelFrontend(Frontend):
         self._run_nodes(function.node, values, inner)
         results = _found(function.output[: len(names)], values, "a function's output")
         return [Value(v.spec, v.number, name, v.step) for v, name in zip(results, names)]
+
+    def _expanded_size(self, function: FunctionProto, depth: int) -> int:
+        """The fewest nodes that a call visits. A few functions can stand for billions."""
+        key = (function.domain, function.name, function.overload)
+        if key not in self._sizes:
+            self._sizes[key] = 0  # Recursion is refused when it runs.
+            callees = (
+                self._functions.get((n.domain, n.op_type, n.overload)) for n in function.node
+            )
+            inner = [
+                self._expanded_size(f, depth + 1) for f in callees if f and depth < MAX_NESTING
+            ]
+            self._sizes[key] = len(function.node) + sum(inner)
+        return self._sizes[key]
 
     def _run_unknown(
         self, domain: str, step: Step, names: Sequence[str], place: _Place
