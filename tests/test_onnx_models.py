@@ -27,7 +27,8 @@ def test_every_shape_is_exact_but_for_data(shapes, name, tmp_path):
         arrays = run(feeds_for(entry, binding))
         assert len(check_shapes(inference, arrays, binding)) == entry.get("open", 0)
 
-    onnx.checker.check_model(out, full_check=True)
+    # Kokoro fails the full check as published: the signal of its STFT has two dims.
+    onnx.checker.check_model(out, full_check=name != "kokoro")
     claims = {
         each.name: each.type.tensor_type
         for each in (*annotated.graph.value_info, *annotated.graph.output)
