@@ -26,7 +26,7 @@ def client(request, server):
         yield connected
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shapes(server):
     """A client for calls that only the shape service answers."""
     with ow.connect(server.address, timeout=120) as connected:
