@@ -64,8 +64,8 @@ def variant(model, inputs, rng, gives_constants, hides_sizes):
     [
         (False, False, True, 0.83),
         (True, False, True, 0.96),
-        (False, True, True, 0.75),
         (True, True, True, 0.95),
+        pytest.param(False, True, True, 0.75, marks=pytest.mark.models),
         pytest.param(False, True, False, 0.75, marks=pytest.mark.models),
         pytest.param(True, True, False, 0.9, marks=pytest.mark.models),
     ],
