@@ -12,9 +12,9 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from opwire._files import replacing
-from opwire._protobuf_fields import Buffer, Malformed, fields, header, number_field, read_varint
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.spec import MAX_FLOAT_VALUES, MAX_VALUES
+from opwire_protos.fields import Buffer, Malformed, fields, header, number_field, read_varint
 
 # The field numbers of onnx.proto. For each message, the fields through which a tensor can be
 # reached, and those that the server has no use for.

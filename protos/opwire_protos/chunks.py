@@ -1,23 +1,18 @@
 """The `chunk` field of RunRequest and RunResponse, written and read without protobuf's copies."""
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from opwire_ops.errors import DataLoss
+from opwire_protos.fields import header
 from opwire_protos.v1.op_service_pb2 import RunRequest, RunResponse
 
 CHUNK_BYTES = 1 << 20
 
 assert RunRequest.CHUNK_FIELD_NUMBER == RunResponse.CHUNK_FIELD_NUMBER
-_TAG = RunRequest.CHUNK_FIELD_NUMBER << 3 | 2  # 2 is the wire type of bytes.
-
-
-def _prefix(size: int) -> bytes:
-    prefix = bytearray([_TAG])
-    while size >= 0x80:
-        prefix.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*prefix, size])
+_prefix = functools.partial(header, RunRequest.CHUNK_FIELD_NUMBER)
+_TAG = _prefix(0)[0]
 
 
 def encode_chunk(parts: Sequence[bytes | memoryview]) -> bytes:

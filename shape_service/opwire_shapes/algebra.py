@@ -83,11 +83,11 @@ def quotient(a: Dim, b: Dim) -> Dim:
     """``a // b``, with common factors cancelled."""
     if (exact := dims.exact_quotient(a, b)) is not None:
         return exact
-    if isinstance(a, Expr) and isinstance(b, Expr) and not set(a.symbols).isdisjoint(b.symbols):
-        for atom in (atom for atom in dims.common_atoms(a) if atom in dims.common_atoms(b)):
-            return quotient(dims.split(a, atom)[0], dims.split(b, atom)[0])
-        if ring := _Ring.of(a, b):
-            a, b = map(ring.dim, ring.polynomial(a).cancel(ring.polynomial(b)))
+    if smaller := dims.cancelled(a, b):
+        return quotient(*smaller)
+    is_related = not set(dims.symbols_of(a)).isdisjoint(dims.symbols_of(b))
+    if is_related and isinstance(a, Expr) and isinstance(b, Expr) and (ring := _Ring.of(a, b)):
+        a, b = map(ring.dim, ring.polynomial(a).cancel(ring.polynomial(b)))
     return a // b
 
 

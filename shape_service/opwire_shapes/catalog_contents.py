@@ -25,14 +25,12 @@ def _full(ctx: Context, out: Spec, *, fill_value: Any, **_: object) -> Spec:
     source = "int64" if isinstance(fill_value, int | Expr) else "float64"
     cell = int(fill_value) if isinstance(fill_value, bool) else fill_value
     one = contents.converted(ctx, with_cells((), source, [cell]), out.dtype)
-    ctx.copies = None
     return contents.filled(out.shape, out.dtype, one.values[0]) if one.values else out
 
 
 def _take(ctx: Context, out: Spec, x: Spec, indices: Spec, *, axis: int) -> Spec:
-    if not x.values or indices.values is None or not _are_ints(indices.values):
+    if not x.values or (places := contents.places_in(indices)) is None:
         return out
-    places = np.array(indices.values, "int64").reshape(indices.sizes)
     if not all(-x.sizes[axis] <= place < x.sizes[axis] for place in places.flat):
         return out
     return contents.rearranged(out, lambda array: array.take(places, axis), x)
@@ -64,7 +62,7 @@ def _arange(ctx: Context, out: Spec, *, start: Dim, step: int, **_: object) -> S
 
 _RULES: dict[str, Callable[..., Spec]] = {
     **dict.fromkeys(("reshape", "expand_dims", "squeeze", "stop_gradient"), _same_order),
-    "astype": lambda ctx, out, x, dtype: contents.converted(ctx, x, dtype),
+    "astype": lambda ctx, out, x, dtype: contents.cast_input(ctx, x, dtype),
     "broadcast_to": lambda ctx, out, x, shape: contents.stretched(x, out.shape),
     "expand_as": lambda ctx, out, x, y: contents.stretched(x, out.shape),
     "full": _full,

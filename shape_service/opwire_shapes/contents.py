@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opwire_ops import dtypes
+from opwire_ops.dtypes import HostArray
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, Expr, Formula, all_of, any_of, dims
 from opwire_ops.symbolic.conditions import indicator, negated, unequal
@@ -49,6 +50,13 @@ def array_of(spec: Spec) -> Any:
     if (known := cells_of(spec)) is not None:
         array.reshape(-1)[:] = known
     return array
+
+
+def places_in(indices: Spec) -> HostArray | None:
+    """A tensor of indices as an array, if every one is a constant."""
+    if indices.values is None or not all(type(each) is int for each in indices.values):
+        return None
+    return np.array(indices.values, np.int64).reshape(indices.sizes)
 
 
 def rearranged(out: Spec, move: Callable[..., Any], *inputs: Spec) -> Spec:
@@ -200,10 +208,16 @@ def _on_numbers(name: str, operands: Any) -> Cell:
         return _ON_FLOATS[name](*operands).item()  # type: ignore[no-any-return]
 
 
+def cast_input(ctx: Context, x: Spec, dtype: str) -> Spec:
+    """The output of a node that casts its first input, `x`."""
+    if x.dtype == dtype:
+        ctx.copies = 0
+    return converted(ctx, x, dtype)
+
+
 def converted(ctx: Context, x: Spec, dtype: str) -> Spec:
     """`x` cast to `dtype`."""
     if x.dtype == dtype:
-        ctx.copies = 0
         return x
     if isinstance(x, Ranged) and dtype in dtypes.INDEX:
         return Ranged.between(x.shape, dtype, x.low, x.high)

@@ -10,6 +10,7 @@ from opwire_ops.inference import Rule
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, Expr, Formula, at_least, dims, parse_condition, parse_dim
 from opwire_ops.symbolic.conditions import Comparison, defined, parts_of
+from opwire_ops.symbolic.parser import split_at_commas
 from opwire_shapes.context import Context
 from opwire_shapes.limits import check_count
 from opwire_shapes.tensors import UNKNOWN
@@ -33,23 +34,11 @@ class _Pattern(NamedTuple):
         return self.dtype not in (*dtypes.ANY, *dtypes.FOREIGN)
 
 
-def _items(text: str) -> list[str]:
-    """`text`, cut at the commas outside parentheses."""
-    items, depth = [""], 0
-    for character in text:
-        depth += (character == "(") - (character == ")")
-        if character == "," and not depth:
-            items.append("")
-        else:
-            items[-1] += character
-    return [item.strip() for item in items] if text.strip() else []
-
-
 def _read_pattern(text: str) -> _Pattern:
     check_count(len(text), "the characters of a pattern", dims.MAX_LENGTH)
     if not (match := _PATTERN.fullmatch(text.strip())):
         raise InvalidArgument(f"{quote(text)} is not a pattern such as 'T[..., N]'.")
-    items = _items(match[2])
+    items = split_at_commas(match[2]) if match[2].strip() else []
     if items.count(_ANY_DIMS) > 1:
         raise InvalidArgument(f"{quote(text)} has ... more than once.")
     cut = items.index(_ANY_DIMS) if _ANY_DIMS in items else len(items)

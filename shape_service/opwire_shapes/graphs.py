@@ -93,10 +93,7 @@ class _GraphFrontend(Frontend):
         return (Use(n.name or n.op, n.inputs, n.outputs) for n in self._graph.nodes)
 
     def run(self, walk: Walk) -> Mapping[str, Value]:
-        values = {name: walk.value(spec, name) for name, spec in self._graph.inputs.items()}
-        for name, spec in self._graph.inputs.items():
-            if spec.dims is None:
-                walk.remark(f"the rank of the input {name} is unknown.", "rank")
+        values = walk.inputs(self._graph.inputs)
         for node in self._graph.nodes:
             step = Step(node.op, node.name or node.op, [*map(values.get, node.inputs)])
             try:

@@ -75,7 +75,8 @@ class _Search:
         return False
 
     def _has_no_case(self) -> bool:
-        cases = [*self._parts(), *map(self._facts.reduce, self._parts())]
+        parts = self._parts()
+        cases = [*parts, *map(self._facts.reduce, parts)]
         return constraints.is_impossible(self._facts, cases, self._budget)
 
     def _has_no_remainder(self) -> bool:

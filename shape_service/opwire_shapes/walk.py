@@ -1,7 +1,7 @@
 """The forward pass over a graph's nodes, for any frontend."""
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from opwire_ops import dtypes
@@ -12,7 +12,7 @@ from opwire_shapes.cells import Unknown, is_definite
 from opwire_shapes.context import Context
 from opwire_shapes.contract import Contract, Scope, truncate
 from opwire_shapes.explain import explained
-from opwire_shapes.tensors import Ranged, cells_of, small_count, with_cells
+from opwire_shapes.tensors import Ranged, Series, cells_of, small_count, with_cells
 from opwire_shapes.values import Call, Step, Value
 
 _MAX_DIAGNOSTICS = 100
@@ -53,6 +53,12 @@ class Walk:
             found[_MAX_DIAGNOSTICS:] = [f"There are {extra} more remarks."]
         return found
 
+    def inputs(self, specs: Mapping[str, Spec]) -> dict[str, Value]:
+        for name, spec in specs.items():
+            if spec.dims is None and not isinstance(spec, Series):
+                self.remark(f"the rank of the input {name} is unknown.", "rank")
+        return {name: self.value(spec, name) for name, spec in specs.items()}
+
     def value(self, spec: Spec, name: str, step: Step | None = None) -> Value:
         """A value whose data is like no other's, unless `spec` gives all of it."""
         number: Hashable = next(self._unused)
@@ -73,10 +79,10 @@ class Walk:
             key.append(id(value.spec) if value else 0)  # type: ignore[arg-type]
             data.append(value.number if value else None)  # type: ignore[arg-type]
         number = next(self._unused)
-        if call.is_pure:
-            number = self._numbers.setdefault(tuple(data), number)
         if not number & 63:
             self.contract.budget.check()
+        if call.is_pure:
+            number = self._numbers.setdefault(tuple(data), number)
         if (result := self._results.get(asked := tuple(key))) is None:
             result, is_general = self._infer(call, step, number)
             if is_general:

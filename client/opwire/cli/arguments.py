@@ -11,6 +11,7 @@ from opwire_ops.attributes import Attr
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.op import OPS, find_op
 from opwire_ops.signature import Signature
+from opwire_ops.symbolic.parser import split_at_commas
 
 ABSENT = ("-", "none", "null")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -45,15 +46,8 @@ def find_signature(op: str, server: str | None) -> Signature:
 
 
 def split_list(text: str) -> list[str]:
-    """The items of ``a, min(b, c)``: commas inside parentheses do not count."""
-    items, depth = [""], 0
-    for character in text:
-        depth += (character == "(") - (character == ")")
-        if character == "," and depth == 0:
-            items.append("")
-        else:
-            items[-1] += character
-    items = [item.strip() for item in items]
+    """A list's items. It may be empty, or end in a comma."""
+    items = split_at_commas(text)
     return items if items[-1] else items[:-1]
 
 

@@ -232,6 +232,15 @@ def common_atoms(dim: Expr) -> list[Atom]:
     return [atom for atom in dict.fromkeys(first) if all(atom in other for other in others)]
 
 
+def cancelled(a: Dim, b: Dim) -> tuple[Dim, Dim] | None:
+    """`a` and `b`, each divided by an atom that divides both, if one does."""
+    if isinstance(a, Expr) and isinstance(b, Expr):
+        for atom in common_atoms(a):
+            if atom in common_atoms(b):
+                return split(a, atom)[0], split(b, atom)[0]
+    return None
+
+
 def symbol(name: str) -> Expr:
     return of_atoms(Atom("symbol", name=name))
 

@@ -104,6 +104,18 @@ def parse_condition(text: str) -> Condition:
     return _parse(text, postfix.build_condition)
 
 
+def split_at_commas(text: str) -> list[str]:
+    """The items of ``a, min(b, c)``: commas inside parentheses do not count."""
+    items, depth = [""], 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if character == "," and depth == 0:
+            items.append("")
+        else:
+            items[-1] += character
+    return [item.strip() for item in items]
+
+
 def as_dim(value: object) -> Dim:
     """A size from an integer, a name or an expression."""
     value = getattr(value, "symbolic_dim", value)  # An entry of a captured Array's shape.

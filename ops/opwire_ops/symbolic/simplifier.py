@@ -80,10 +80,8 @@ class Simplifier:
             if times != 0 and length(rest := a - times * b) < length(a) + (rest == 0):
                 left = self._division(operator, rest, b)
                 return left if operator == "%" else times + left
-            shared = dims.common_atoms(a) if isinstance(a, Expr) and operator == "//" else ()
-            for atom in (atom for atom in shared if atom in dims.common_atoms(b)):
-                assert isinstance(a, Expr)
-                return dims.split(a, atom)[0] // dims.split(b, atom)[0]
+            if operator == "//" and (smaller := dims.cancelled(a, b)):
+                return dims.floor_divide(*smaller)
             for whole in (0, -1):
                 if self._at_least(a, whole * b) and self._at_least((whole + 1) * b, a + 1):
                     return a - whole * b if operator == "%" else whole

@@ -1,13 +1,13 @@
 """A node of the default domain: checked against its schema, typed by it, and run by its rule."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from onnx import AttributeProto, TensorProto, defs
 
 from opwire_ops import dtypes
-from opwire_ops.errors import CannotInfer, InvalidArgument, quote
+from opwire_ops.errors import CannotInfer, InvalidArgument
 from opwire_ops.spec import Spec
 from opwire_shapes.context import Context
 from opwire_shapes.onnx.decoding import attribute_value, damaged, dtype_of
@@ -158,22 +158,13 @@ class OnnxCall(Call):
         if any(spec and each.type_name == kind for each, spec in zip(schema.inputs, inputs)):
             return dtypes.UNKNOWN
         names = ("stash_type",) if schema.op == "LayerNormalization" else _DTYPE_ATTRIBUTES
-        if (code := _first_code(self._attrs, names)) is not None:
+        if code := next(filter(None, map(self._attrs.get, names)), None):
             return dtype_of(code)
         default = _DEFAULT_DTYPES.get(schema.op, dtypes.UNKNOWN)
         if isinstance(default, str):
             return default
         source = inputs[default] if default < len(inputs) else None
         return source.dtype if source else dtypes.UNKNOWN
-
-
-def _first_code(attrs: Mapping[str, Any], names: Sequence[str]) -> int | None:
-    for name in names:
-        if code := attrs.get(name):
-            if not isinstance(code, int):
-                raise CannotInfer(f"the dtype {quote(code)} is not a number.")
-            return code
-    return None
 
 
 def _typed(result: Any, dtype: str) -> Spec:

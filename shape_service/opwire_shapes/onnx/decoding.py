@@ -55,9 +55,13 @@ def dtype_of(code: int) -> str:
     return DTYPES.get(code, dtypes.UNKNOWN)
 
 
+def _count_if_read(dims: Sequence[int], dtype: str) -> int | None:
+    return small_count(dims, MAX_FLOAT_VALUES if dtype in dtypes.FLOAT else MAX_VALUES)
+
+
 def constant(dims: Sequence[int], dtype: str, elements: Sequence[Any] | None) -> Spec:
     """A constant's Spec, with its elements if they are few."""
-    is_kept = small_count(dims, MAX_FLOAT_VALUES if dtype in dtypes.FLOAT else MAX_VALUES)
+    is_kept = _count_if_read(dims, dtype)
     return with_cells(dims, dtype, None if is_kept is None else elements)
 
 
@@ -67,7 +71,7 @@ def spec_of_tensor(tensor: TensorProto) -> Spec:
     if dims and min(dims) < 0:
         raise damaged(f"the tensor {quote(tensor.name)} has a negative dim")
     check_shape(dims)
-    count = small_count(dims, MAX_FLOAT_VALUES if dtype in dtypes.FLOAT else MAX_VALUES)
+    count = _count_if_read(dims, dtype)
     if count is None or dtype not in _STORAGE:
         return Spec.of(dims, dtype)
     code, field = _STORAGE[dtype]

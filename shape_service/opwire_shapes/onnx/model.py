@@ -107,10 +107,7 @@ class _ModelFrontend(Frontend):
 
     def run(self, walk: Walk) -> Mapping[str, Value]:
         self._walk, graph = walk, self._model.graph
-        values = {name: walk.value(spec, name) for name, spec in self._names.specs.items()}
-        for name, spec in self._names.specs.items():
-            if type(spec) is Spec and spec.dims is None:
-                walk.remark(f"the rank of the input {name} is unknown.", "rank")
+        values = walk.inputs(self._names.specs)
         place = _Place(_opset(self._model.opset_import), declared=_declarations(graph))
         self._run_graph(graph, values, place)
         if self._model.ir_version >= 4:

@@ -113,7 +113,7 @@ def _float_length(ctx: Context, start: Cell, limit: Cell, delta: Cell, dtype: st
 @rule("OneHot")
 def one_hot(ctx: Context, indices: Spec, depth: Spec, values: Spec, *, axis: int) -> Result:
     cell = ctx.cell(contents.converted(ctx, depth, "int64"), "depth")
-    ctx.copies, dims = None, list(indices.shape)
+    dims = list(indices.shape)
     dims.insert(ctx.axis(axis, indices.rank + 1), ctx.size(cell, "the depth"))
     return tuple(dims)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from opwire_ops.catalog.indexing import with_dim
 from opwire_ops.catalog.reductions import reduced_shape
+from opwire_ops.dtypes import UNKNOWN
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import at_least
 from opwire_shapes import contents
@@ -83,7 +84,7 @@ def identity(ctx: Context, x: Spec) -> Result:
 def cast(ctx: Context, x: Spec, like: Spec | None = None, *, out_dtype: str) -> Result:
     if x.dims is None:
         return Spec.unranked(out_dtype)
-    return x.dims if out_dtype == "unknown" else contents.converted(ctx, x, out_dtype)
+    return x.dims if out_dtype == UNKNOWN else contents.cast_input(ctx, x, out_dtype)
 
 
 @rule(

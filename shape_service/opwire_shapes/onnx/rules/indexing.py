@@ -29,17 +29,11 @@ def _require_in_range(ctx: Context, indices: Spec, size: Dim, out: Spec) -> None
             ctx.require(any_of(is_empty, inside), requirement, sizes=(end, size))
 
 
-def _places(indices: Spec) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]] | None:
-    if indices.values is None or not all(type(each) is int for each in indices.values):
-        return None
-    return np.array(indices.values, np.int64).reshape(indices.sizes)
-
-
 @rule("Gather")
 def gather(ctx: Context, x: Spec, indices: Spec, *, axis: int) -> Result:
     out = take_shape(ctx, x, indices, axis=axis)
     _require_in_range(ctx, indices, x.shape[axis], out)
-    if x.values is None or (places := _places(indices)) is None:
+    if x.values is None or (places := contents.places_in(indices)) is None:
         return out
     return contents.rearranged(out, lambda array: array.take(places, axis), x)
 
@@ -49,7 +43,7 @@ def gather_elements(ctx: Context, x: Spec, indices: Spec, *, axis: int) -> Resul
     ctx.require(x.rank == indices.rank, "data and indices must have the same rank")
     out = Spec.of(indices.shape, x.dtype)
     _require_in_range(ctx, indices, x.shape[ctx.axis(axis, x.rank)], out)
-    if x.rank != 1 or (places := _places(indices)) is None:
+    if x.rank != 1 or (places := contents.places_in(indices)) is None:
         return out
     return contents.rearranged(out, lambda array: array[places], x)
 
@@ -87,7 +81,12 @@ def scatter(
 
 def _stored(x: Spec, indices: Spec, updates: Spec) -> Spec:
     """A vector with some elements replaced, which is how a graph edits a shape."""
-    if x.rank == 1 and x.values and updates.values and (places := _places(indices)) is not None:
+    if (
+        x.rank == 1
+        and x.values
+        and updates.values
+        and (places := contents.places_in(indices)) is not None
+    ):
         with suppress(IndexError):
             cells = list(x.values)
             for place, cell in zip(places.flat, updates.values):

@@ -1,6 +1,6 @@
-"""Finds the fields of a serialized protobuf message without reading their contents.
+"""Finds and frames the fields of a serialized message, without touching their contents.
 
-protobuf's own parser would load every weight of a model, and needs onnx's schema to do it.
+protobuf itself would copy every chunk of a tensor, and load every weight of a model.
 """
 
 import mmap
