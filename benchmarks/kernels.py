@@ -12,6 +12,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import argparse
+import contextvars
 import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -25,10 +26,13 @@ from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.device import Device
 from opwire_kernels.discovery import find_gpus
 from opwire_kernels.executor import run_program
+from opwire_kernels.memory.meter import Meter
 from opwire_kernels.planner import Program
 from opwire_ops.graph import graph_of_call
 from timing import median_seconds
 from workloads import Workload, model_workloads, workloads
+
+METER = Meter()
 
 
 def to_torch(array: np.ndarray, device: str) -> torch.Tensor:
@@ -60,8 +64,10 @@ def measure(device: Device, work: Workload, rounds: int) -> dict[str, float]:
             torch.cuda.synchronize()
         return result
 
+    as_worker = contextvars.Context()  # Only opwire's arrays come from its allocator.
+    as_worker.run(device.charge, METER, METER)
     rivals: dict[str, Callable[[], Any]] = {
-        "opwire": lambda: finished(run_program(device, program, arrays)),
+        "opwire": lambda: finished(as_worker.run(run_program, device, program, arrays)),
         "torch": lambda: finished(work.with_torch(*tensors)),
     }
     if work.with_numpy and device.kind == "cpu":

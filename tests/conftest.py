@@ -15,7 +15,8 @@ os.environ.setdefault("OPWIRE_CACHE_DIR", str(ROOT / "build" / "kernel-cache"))
 
 @pytest.fixture(scope="session")
 def server():
-    with serving() as running:
+    # glibc then fills new memory with junk, so every test fails if a kernel shows old contents.
+    with serving(env={"MALLOC_PERTURB_": "90"}) as running:
         yield running
 
 

@@ -156,7 +156,7 @@ def test_a_new_batch_size_or_scalar_compiles_nothing(tmp_path):
         compiled = []
         for batch, rate in ((512, 0.5), (777, 2.0), (3001, 1.0)):
             ow.evaluate(step(ow.asarray(np.ones((batch, 512))), ow.asarray(np.ones(512)), rate))
-            compiled.append(sorted(tmp_path.rglob("*.nbc")))
+            compiled.append(sorted(tmp_path.rglob("*.kernel")))
         assert compiled[0]
         assert compiled[0] == compiled[1] == compiled[2]
 

@@ -68,30 +68,33 @@ def test_requests_can_share_the_thread_pool():
 
 _LERP = """
 import sys, numpy as np
+from opwire_kernels.cache import SETTINGS
 from support.devices import CpuDevice, execute
 x = np.ones(int(sys.argv[1]), "float32")
 assert execute(CpuDevice(), "lerp", [x, 3 * x, x / 2], {})[0].min() == 2
-print("numba" in sys.modules)
+print("numba" in sys.modules, SETTINGS.compiles)
 """
 
 
 def lerp_in_new_process(size, cache):
-    env = {**os.environ, "OPWIRE_CACHE_DIR": str(cache), "NUMBA_DEBUG_CACHE": "1"}
+    env = {**os.environ, "OPWIRE_CACHE_DIR": str(cache)}
     command = [sys.executable, "-c", _LERP, str(size)]
     return subprocess.check_output(command, env=env, cwd=os.path.dirname(__file__), text=True)
 
 
 def test_small_work_loads_no_compiler(tmp_path):
-    assert lerp_in_new_process(100, tmp_path).split() == ["False"]
+    assert lerp_in_new_process(100, tmp_path) == "False 0\n"
 
 
-def test_kernels_are_compiled_once_for_all_sizes_and_processes(tmp_path):
-    assert "data saved" in lerp_in_new_process(200_000, tmp_path)
-    second = lerp_in_new_process(300_001, tmp_path)
-    assert "data loaded" in second
-    assert "data saved" not in second
+def test_kernels_are_compiled_once_unless_their_file_is_damaged(tmp_path):
+    assert lerp_in_new_process(200_000, tmp_path / "here") == "True 1\n"
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    assert lerp_in_new_process(300_001, moved) == "True 0\n"
+    [kernel] = moved.rglob("*.kernel")
+    kernel.write_bytes(kernel.read_bytes()[:-9])
+    assert lerp_in_new_process(200_000, moved) == "True 1\n"
 
 
 def test_an_unusable_cache_folder_is_no_obstacle(tmp_path):
     (tmp_path / "file").touch()
-    assert lerp_in_new_process(200_000, tmp_path / "file" / "cache").split()[-1] == "True"
+    assert lerp_in_new_process(200_000, tmp_path / "file" / "cache") == "True 1\n"

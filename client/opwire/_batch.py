@@ -14,7 +14,7 @@ from opwire._handles import Handle, Handles
 from opwire._pending import Call, Compiled, Lazy, Source
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray, Scalar
-from opwire_ops.errors import DataLoss
+from opwire_ops.errors import DataLoss, ResourceExhausted
 from opwire_ops.forms import Form
 from opwire_ops.graph import Graph, Node
 from opwire_ops.spec import Spec
@@ -217,7 +217,10 @@ class Batch:
         return True
 
     def commit(self, reply: Reply) -> list[Handle]:
-        """Point the kept values at the worker's results. Gives the handle of each root."""
+        """Point the kept values at the worker's results. Gives the handle of each root.
+
+        A value that found no room stays pending, since memory may be free at the next try.
+        """
         outcomes = {each.handle: each for each in reply.response.evaluated.outcomes}
         for value, handle in (*self.kept.items(), *self._resident.items()):
             if not (outcome := outcomes.get(handle.number)):
@@ -228,7 +231,7 @@ class Batch:
                 handle.error = decode_failure(outcome.failure)
             elif not value.spec.is_concrete:
                 value.spec = Spec.of(outcome.shape, value.dtype)
-            if type(value.source) is not Handle:
+            if type(value.source) is not Handle and not isinstance(handle.error, ResourceExhausted):
                 value.source = handle
         return [self.kept.get(root) or self._resident[root] for root in self._roots]
 

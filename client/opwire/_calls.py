@@ -14,8 +14,21 @@ from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.graph import Graph
 from opwire_ops.op import OPS
 from opwire_ops.signature import Signature
-from opwire_protos.descriptions import ServerStatus, decode_signature, decode_status
+from opwire_protos import versions
+from opwire_protos.descriptions import (
+    ServerStatus,
+    SessionStatus,
+    decode_session,
+    decode_signature,
+    decode_status,
+)
 from opwire_protos.v1 import op_service_pb2 as op_service
+from opwire_protos.v1.session_pb2 import (
+    EndSessionRequest,
+    EndSessionResponse,
+    ListSessionsRequest,
+    ListSessionsResponse,
+)
 
 
 def check_call(op: object, inputs: object, attrs: object) -> None:
@@ -128,6 +141,21 @@ def ops(self: Connection) -> Flow[list[Signature]]:
 
 
 def status(self: Connection) -> Flow[ServerStatus]:
-    """The server's version, age and workers."""
-    reply = yield from self._transport.unary("OpService/GetStatus", op_service.GetStatusRequest())
-    return decode_status(op_service.GetStatusResponse.FromString(reply))
+    """The server's version, age, workers and limits, and who it takes the caller for."""
+    return decode_status((yield from self._handshake(versions.SPOKEN)))
+
+
+def sessions(self: Connection) -> Flow[list[SessionStatus]]:
+    """The caller's sessions on the server, or for an administrator, everyone's."""
+    yield from self._handshake(versions.MANAGES_SESSIONS)
+    reply = yield from self._transport.unary("OpService/ListSessions", ListSessionsRequest())
+    return [*map(decode_session, ListSessionsResponse.FromString(reply).sessions)]
+
+
+def end_session(self: Connection, name: str) -> Flow[SessionStatus]:
+    """Free the arrays of one of `sessions` and cancel its work. Returns it as it was."""
+    if not is_name(name):
+        raise InvalidArgument(f"{quote(name)} is not a session's name.", "NO_SUCH_SESSION")
+    yield from self._handshake(versions.MANAGES_SESSIONS)
+    reply = yield from self._transport.unary("OpService/EndSession", EndSessionRequest(name=name))
+    return decode_session(EndSessionResponse.FromString(reply).session)

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from opwire import _calls, _shape_calls
 from opwire._connection import DEFAULT_TIMEOUT, Connection, check_device, server_for
+from opwire._credentials import Access
 from opwire._flows import blocking, finish
 from opwire._private_server import PrivateServer
 from opwire._recorder import Cell
@@ -19,6 +20,7 @@ from opwire._session import Session
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.graph import Graph
+from opwire_protos.certificates import File
 
 _DEFAULT_RECONNECT = 10.0
 
@@ -39,9 +41,10 @@ class Client(Connection):
         server: str | PrivateServer,
         device: str | None,
         timeout: float | None,
+        access: Access,
         reconnect: float = _DEFAULT_RECONNECT,
     ) -> None:
-        super().__init__(server, device, timeout)
+        super().__init__(server, device, timeout, access)
         self._reconnect = reconnect
         self._sessions: dict[str, Session] = {}
         try:
@@ -64,6 +67,8 @@ class Client(Connection):
     decompose = blocking(_shape_calls.decompose)
     ops = blocking(_calls.ops)
     status = blocking(_calls.status)
+    sessions = blocking(_calls.sessions)
+    end_session = blocking(_calls.end_session)
 
     def run(self, graph: Graph, inputs: Sequence[Any]) -> list[HostArray]:
         """Run a graph on one array for each of its inputs, and return its outputs as NumPy arrays.
@@ -112,6 +117,12 @@ def connect(
     device: str | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
     reconnect: float = _DEFAULT_RECONNECT,
+    token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: File | None = None,
+    tls_server_name: str | None = None,
+    client_cert: File | None = None,
+    client_key: File | None = None,
 ) -> Client:
     """Connect to a server, and check that it has the device.
 
@@ -122,14 +133,24 @@ def connect(
             if the server has one.
         timeout: The most seconds that one call may take, or None for no limit.
         reconnect: The most seconds that work on Arrays waits for a lost connection to come back.
+        token: The caller's secret, for a server that has a token file.
+        tls: Whether to encrypt. By default, if any of the following is given.
+        tls_ca: A PEM file of the authorities to trust. By default, the public ones.
+        tls_server_name: The name on the server's certificate, if that is not the address's.
+        client_cert: A PEM file with the caller's certificate, for a server that asks for one.
+        client_key: A PEM file with its private key.
+
+    Each of the last six defaults to a variable, such as ``OPWIRE_TOKEN`` or ``OPWIRE_TLS_CA``.
 
     Raises:
+        Unauthenticated: The server refuses the token, or needs one.
         Unavailable: No server answers there.
         InvalidArgument: The server has no such device.
     """
     if not (isinstance(reconnect, int | float) and reconnect >= 0):
         raise InvalidArgument(f"reconnect must be a number of seconds, not {quote(reconnect)}.")
-    return Client(server_for(address, device, timeout), device, timeout, reconnect)
+    access = Access(token, tls, tls_ca, tls_server_name, client_cert, client_key)
+    return Client(server_for(address, device, timeout), device, timeout, access, reconnect)
 
 
 def current_client() -> Client:

@@ -2,12 +2,15 @@
 
 import os
 
+from opwire._credentials import Access, Credentials
 from opwire._flows import Flow
 from opwire._private_server import PrivateServer
 from opwire._transport import Transport
 from opwire_ops.errors import DeadlineExceeded, InvalidArgument, Unavailable, quote
+from opwire_ops.version import VERSION
+from opwire_protos import versions
 from opwire_protos.addresses import parse_address
-from opwire_protos.v1.op_service_pb2 import GetStatusRequest, GetStatusResponse
+from opwire_protos.v1.op_service_pb2 import GetStatusRequest, GetStatusResponse, Protocols
 
 DEFAULT_TIMEOUT = 3600.0
 _CONNECT_SECONDS = 5.0
@@ -47,13 +50,14 @@ class Connection:
     """
 
     def __init__(
-        self, server: str | PrivateServer, device: str | None, timeout: float | None
+        self, server: str | PrivateServer, device: str | None, timeout: float | None, access: Access
     ) -> None:
         self.device = device
         self._private = server if isinstance(server, PrivateServer) else None
         address = server.address if isinstance(server, PrivateServer) else parse_address(server)
         timeout = min(timeout or _LONGEST_TIMEOUT, _LONGEST_TIMEOUT)
-        self._transport = Transport(address, timeout, self._private is not None)
+        credentials = Credentials() if self._private else access.load()
+        self._transport = Transport(address, credentials, timeout, self._private is not None)
 
     @property
     def address(self) -> str:
@@ -70,9 +74,17 @@ class Connection:
 
     def _worker_for(self, device: str, limit: float = _LONGEST_TIMEOUT) -> Flow[str]:
         """The name of the one worker that `device` stands for now."""
-        request = GetStatusRequest(device=device)
+        return (yield from self._handshake(versions.SPOKEN, device, limit)).device
+
+    def _handshake(
+        self, usable: Protocols, device: str = "", limit: float = _LONGEST_TIMEOUT
+    ) -> Flow[GetStatusResponse]:
+        """The server's status, if it speaks one of the `usable` protocols."""
+        request = GetStatusRequest(device=device, protocols=usable, client_version=VERSION)
         reply = yield from self._transport.unary("OpService/GetStatus", request, limit)
-        return GetStatusResponse.FromString(reply).device
+        status = GetStatusResponse.FromString(reply)
+        versions.check_protocols(usable, VERSION, status.protocols, status.version)
+        return status
 
     def _disconnect(self) -> None:
         self._transport.close()

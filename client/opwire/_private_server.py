@@ -1,5 +1,6 @@
 """A server for one client, which never outlives it."""
 
+import importlib.util
 import os
 import selectors
 import subprocess
@@ -12,12 +13,20 @@ from pathlib import Path
 from opwire_ops.errors import Unavailable
 from opwire_protos.addresses import parse_address
 
-# -P keeps files in the working directory from shadowing modules.
-SERVER_COMMAND = (sys.executable, "-P", "-m", "opwire_server")
-
 _START_SECONDS = 120
 _STOP_SECONDS = 5
 _running: "weakref.WeakSet[PrivateServer]" = weakref.WeakSet()
+
+
+def server_command() -> list[str]:
+    if importlib.util.find_spec("opwire_server") is None:
+        raise Unavailable(
+            "this is opwire-client, which has no server. Give a server's address, or set "
+            "OPWIRE_SERVER. To run one here, install opwire in its place.",
+            "NO_SERVER_INSTALLED",
+        )
+    # -P keeps files in the working directory from shadowing modules.
+    return [sys.executable, "-P", "-m", "opwire_server"]
 
 
 class PrivateServer:
@@ -25,7 +34,7 @@ class PrivateServer:
 
     def __init__(self, flags: Sequence[str] = ()) -> None:
         self._process = subprocess.Popen(
-            [*SERVER_COMMAND, "--private", *flags],
+            [*server_command(), "--private", *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

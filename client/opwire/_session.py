@@ -21,7 +21,7 @@ from opwire._transport import Transport
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attrs, symbols_in
 from opwire_ops.dtypes import HostArray, Scalar
-from opwire_ops.errors import CannotInfer, DataLoss, InvalidArgument
+from opwire_ops.errors import CannotInfer, DataLoss, InvalidArgument, ResourceExhausted
 from opwire_ops.forms import Form, form_of
 from opwire_ops.graph import Graph
 from opwire_ops.ledger import Ledger
@@ -101,7 +101,7 @@ class Session(Recorder):
         # Both overstate the pending nodes: one counts shared work twice, one counts others' too.
         pending = min(pending, self._recorded - recorded)
         if pending >= MAX_PENDING_NODES or self._gathered - gathered >= MAX_PENDING_BYTES:
-            self._send([v for v in inputs if v is not None and type(v.source) is Call], fetch=False)
+            self._flush([v for v in inputs if v is not None and type(v.source) is Call])
             pending = 0
         elif fresh and self._summaries.snapshots(self._gathered + fresh) >= MAX_PENDING_BYTES:
             self._send([], fetch=False, sweep=True)
@@ -120,6 +120,11 @@ class Session(Recorder):
         if form.may_shrink:
             self._summaries.consider(inputs, values, self._gathered)
         return values
+
+    def _flush(self, values: Sequence[Lazy]) -> None:
+        """Other errors wait for a read. Work that has no room stays pending, and must not grow."""
+        handles = self._send(values, fetch=False)[0]
+        _raise_first([each for each in handles if isinstance(each.error, ResourceExhausted)])
 
     def run(self, graph: Graph, inputs: Sequence[Cell | HostArray]) -> list[HostArray]:
         """Compute and fetch the outputs of a graph, whose constants come last among `inputs`."""
@@ -171,8 +176,8 @@ class Session(Recorder):
             self._summaries.take()  # Work that was given up must not come back unasked.
             if getattr(error, "reason", "") == "WORKER_LOST" and batch.reads_resident:
                 raise DataLoss(
-                    f"the {self.device} worker died, perhaps for lack of memory, and its arrays "
-                    "are gone. Upload or compute them again.",
+                    f"the {self.device} worker died or hung, and its arrays are gone. "
+                    "Upload or compute them again.",
                     "ARRAY_LOST",
                 ) from None
             raise

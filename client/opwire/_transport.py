@@ -4,6 +4,7 @@ The caller's thread only uses queues. Ctrl-C raises wherever that thread happens
 inside grpc or `threading` it can leave a lock held for good.
 """
 
+import functools
 import itertools
 import math
 import os
@@ -18,6 +19,8 @@ import grpc
 from google.protobuf.message import Message
 
 from opwire import _forking
+from opwire._credentials import Credentials
+from opwire._diagnosis import cause_of, remedy_for
 from opwire._exchange import Exchange, Progress, Reply, Request
 from opwire._flows import Flow, Mailbox, Wait, pause
 from opwire_ops.errors import DataLoss, DeadlineExceeded, Error, Unavailable
@@ -103,11 +106,15 @@ class _Stream:
 class Transport:
     """Thread-safe. Each request in flight has a stream to itself."""
 
-    def __init__(self, address: Address, timeout: float, is_private: bool) -> None:
+    def __init__(
+        self, address: Address, credentials: Credentials, timeout: float, is_private: bool
+    ) -> None:
         self.address, self._timeout, self._is_private = address, timeout, is_private
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_local))]
-        self._channel = grpc.insecure_channel(str(address), options)
-        self._run: Any = self._channel.stream_stream("/opwire.v1.OpService/Run")
+        self._credentials = credentials
+        self._channel = credentials.open_channel(str(address), options)
+        run: Any = self._channel.stream_stream("/opwire.v1.OpService/Run")
+        self._run = functools.partial(run, metadata=credentials.metadata)
         self._pid = os.getpid()
         self._has_answered = self._is_closed = False
         self._last_connected = 0.0
@@ -139,7 +146,8 @@ class Transport:
         try:
             with _forking.inside_grpc():
                 stub: Any = self._channel.unary_unary(f"/opwire.v1.{method}")
-                return bytes(stub(request.SerializeToString(), timeout=seconds))
+                metadata = self._credentials.metadata
+                return bytes(stub(request.SerializeToString(), seconds, metadata))
         except grpc.RpcError as failure:
             raise self._translate(failure) from None
         except ValueError:  # The channel is closed.
@@ -259,11 +267,11 @@ class Transport:
             return Unavailable("the private server has ended. Call ow.connect() again.")
         if self._has_answered:
             return Unavailable(
-                f"lost the server at {self.address} ({_cause(text)}). Try again when it is back."
+                f"lost the server at {self.address} ({cause_of(text)}). Try again when it is back."
             )
         return Unavailable(
-            f"cannot reach a server at {self.address} ({_cause(text)}). "
-            "Check the address, or start one there with `opwire serve`."
+            f"cannot reach a server at {self.address} ({cause_of(text)}). "
+            f"{remedy_for(text, self._credentials.tls is not None)}"
         )
 
     def _do_chores(self) -> None:
@@ -277,11 +285,3 @@ class Transport:
             self._chores.put(None)
             if wait:
                 self._helper.join(5)
-
-
-def _cause(details: str) -> str:
-    """The few words that matter in one of gRPC's long messages."""
-    for words in ("connection refused", "no such file", "socket closed", "connection reset"):
-        if words in details.lower():
-            return words
-    return "the name does not resolve" if "resolv" in details.lower() else details[:200]

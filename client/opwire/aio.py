@@ -14,7 +14,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from opwire import _calls, _shape_calls
 from opwire._connection import DEFAULT_TIMEOUT, Connection, server_for
+from opwire._credentials import Access
 from opwire._flows import Flow, Wait
+from opwire_protos.certificates import File
 
 __all__ = ["Client", "connect"]
 
@@ -82,6 +84,8 @@ class Client(Connection):
     decompose = _awaitable(_shape_calls.decompose)
     ops = _awaitable(_calls.ops)
     status = _awaitable(_calls.status)
+    sessions = _awaitable(_calls.sessions)
+    end_session = _awaitable(_calls.end_session)
 
     async def close(self) -> None:
         """Cancel what is running, disconnect, and stop the private server if there is one."""
@@ -125,12 +129,19 @@ def connect(
     *,
     device: str | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: File | None = None,
+    tls_server_name: str | None = None,
+    client_cert: File | None = None,
+    client_key: File | None = None,
 ) -> _Connecting:
     """As `opwire.connect`. Use it with ``await`` or with ``async with``."""
+    access = Access(token, tls, tls_ca, tls_server_name, client_cert, client_key)
 
     async def opening() -> Client:
         client = Client(
-            await asyncio.to_thread(server_for, address, device, timeout), device, timeout
+            await asyncio.to_thread(server_for, address, device, timeout), device, timeout, access
         )
         try:
             await _finish(client._greet())

@@ -1,44 +1,85 @@
-"""Where compiled kernels are kept between runs."""
+"""Compiled kernels, kept on disk between runs. The folder may be shared, read-only or missing."""
 
 import functools
 import hashlib
 import logging
 import os
 import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-_temporary: list[tempfile.TemporaryDirectory[str]] = []
+_SUFFIX = ".kernel"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_WRITES_PER_PRUNING = 16
+
+
+@dataclass
+class Settings:
+    """This process's bounds on kernels, and how many it has compiled."""
+
+    max_disk_bytes: int = 1 << 30
+    max_loaded: int = 2048
+    compiles: int = 0
+
+
+SETTINGS = Settings()
 
 
 def digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+
+
+def directory() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("OPWIRE_CACHE_DIR") or Path(home, "opwire"), "kernels")
+
+
+def read(key: str) -> bytes | None:
+    """What was stored under a digest, unless it is gone or damaged."""
+    path = directory() / f"{key}{_SUFFIX}"
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    with suppress(OSError):
+        path.touch()  # Pruning goes by this time.
+    contents = stored[_CHECKSUM_BYTES:]
+    return contents if stored.startswith(hashlib.sha256(contents).digest()) else None
+
+
+def write(key: str, contents: bytes) -> None:
+    """Store a kernel that was just compiled, if the disk takes it."""
+    SETTINGS.compiles += 1
+    folder = directory()
+    try:
+        if not folder.is_absolute() and folder.parts[0] == "~":
+            raise FileNotFoundError("this user has no home folder")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Other workers may be reading or writing it too. A partial one is pruned like the rest.
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as file:
+            file.write(hashlib.sha256(contents).digest() + contents)
+        os.replace(file.name, folder / f"{key}{_SUFFIX}")
+    except OSError as error:
+        _warn_once(error.strerror or str(error))
+    if SETTINGS.compiles % _WRITES_PER_PRUNING == 1:
+        _prune(folder)
 
 
 @functools.cache
-def directory(name: str) -> Path:
-    """A writable folder in the cache, or a temporary one if the cache cannot be written."""
-    try:
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        path = Path(os.environ.get("OPWIRE_CACHE_DIR") or Path(home, "opwire"), name).absolute()
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-    except (OSError, RuntimeError) as error:
-        logging.getLogger(__name__).warning(
-            "Kernels will be compiled again at each start (%s). Set OPWIRE_CACHE_DIR.", error
-        )
-        _temporary.append(tempfile.TemporaryDirectory(prefix="opwire-kernels-"))
-        path = Path(_temporary[-1].name)
-    return path
+def _warn_once(cause: str) -> None:
+    logging.getLogger("opwire.kernels").warning(
+        "New kernels cannot be saved, and will be compiled again at each start. Set --cache-dir.",
+        extra={"folder": str(directory()), "cause": cause},
+    )
 
 
-def remove_temporary() -> None:
-    for folder in _temporary:
-        folder.cleanup()
-
-
-def write(path: Path, contents: bytes) -> None:
-    """Write a file that other workers may be reading or writing too."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(contents)
-    os.replace(file.name, path)
+def _prune(folder: Path) -> None:
+    """Delete the kernels that were used longest ago, until the rest fit."""
+    with suppress(OSError):  # Another worker is at it too.
+        found = [(path.stat(), path) for path in folder.glob(f"*{_SUFFIX}")]
+        total = 0
+        for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
+            total += status.st_size
+            if total > SETTINGS.max_disk_bytes:
+                path.unlink()

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opwire_kernels.memory.meter import Meter, numpy_meter
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import ResourceExhausted, quote
@@ -33,19 +34,45 @@ class Device(ABC):
     def prefers_tuned(self, work: int, threshold: int) -> bool:
         """Whether to run the tuned form of a routine, which is loaded if so."""
 
+    def spare_memory(self) -> int:
+        """How much of its memory tensors can safely take."""
+        return self.memory
+
+    def cap_pool(self, limit: int) -> None:
+        """Keep no more than `limit` bytes, with those that are free for reuse."""
+        return
+
+    def charge(self, memory: Meter, host: Meter) -> None:
+        """Use this device in the calling context, which pays from `memory`.
+
+        `host` pays for the host's memory, where that is another kind.
+        """
+        memory.charge_numpy()
+
+    def meter(self) -> Meter | None:
+        """The `memory` that the calling context pays from."""
+        return numpy_meter()
+
     def check_room(self, shape: Sequence[int], dtype: str) -> None:
+        """Refuse a tensor that could never fit. A view counts, since work grows with it."""
         size = extent(shape, dtype)
+        if size > self.memory and all(shape):
+            shown = f"{dtype}{format_dims(shape)}" if len(shape) <= 8 else f"a {dtype} tensor"
+            raise (self.meter() or Meter(self.memory)).too_large(size, shown)
         if size > dtypes.INT64_MAX:
             raise ResourceExhausted(
                 f"a {dtype} tensor of shape {quote(list(shape))} is too large to address.",
                 "OUT_OF_MEMORY",
             )
-        if size > self.memory and all(shape):
-            raise ResourceExhausted(
-                f"{dtype}{format_dims(shape)} would take {size / 2**30:.3g} GiB, and the "
-                f"{self.kind} worker has {self.memory / 2**30:.3g} GiB. Work in smaller pieces.",
-                "OUT_OF_MEMORY",
-            )
+
+    def out_of_memory(self, error: MemoryError) -> ResourceExhausted:
+        """Why an allocation failed. NumPy's errors cannot say that a meter refused it."""
+        meter, is_pool = numpy_meter(), type(error).__module__.startswith("cupy")
+        return (None if is_pool else meter and meter.last_refusal()) or ResourceExhausted(
+            f"the {self.kind} worker ran out of memory ({error}). Free some arrays, work in "
+            "smaller pieces, or have --memory-limit set to what the machine can spare.",
+            "OUT_OF_MEMORY",
+        )
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         self.check_room(shape, dtype)
@@ -70,10 +97,6 @@ class Device(ABC):
 
     def synchronize(self) -> None:
         """Wait until the work that was started is done."""
-        return
-
-    def enter_thread(self) -> None:
-        """Prepare the calling thread to use this device."""
         return
 
     def is_broken(self) -> bool:

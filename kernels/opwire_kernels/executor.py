@@ -9,53 +9,42 @@ from opwire_kernels.device import Array, Device
 from opwire_kernels.fusion.evaluate import contiguous
 from opwire_kernels.fusion.fuser import FusedStep
 from opwire_kernels.fusion.reduce import run_step
+from opwire_kernels.interrupts import checkpoint
 from opwire_kernels.kernel import KERNELS, Call
 from opwire_kernels.planner import Program, Segment
 from opwire_kernels.steps import KernelStep
 from opwire_ops.binding import bind_symbols
-from opwire_ops.errors import Error, ResourceExhausted
+from opwire_ops.errors import Error
 from opwire_ops.ledger import Ledger
 from opwire_ops.op import OPS
 from opwire_ops.spec import spec_of
 
 
-def run_program(
-    device: Device,
-    program: Program,
-    inputs: Sequence[Array],
-    between_steps: Callable[[], None] = lambda: None,
-) -> list[Array]:
-    """The graph's outputs, C-contiguous. `between_steps` may raise to abandon the run."""
+def run_program(device: Device, program: Program, inputs: Sequence[Array]) -> list[Array]:
+    """The graph's outputs, C-contiguous."""
     segment = program.first_segment([*map(spec_of, inputs)])
     values = dict(zip(program.graph.inputs, inputs))
     with np.errstate(all="ignore"):
-        _run_segment(device, program, segment, values, between_steps)
+        _run_segment(device, program, segment, values)
         while segment.end < len(program.nodes):
-            between_steps()
             segment = program.segment_after(segment, lambda name: spec_of(values[name]))
-            _run_segment(device, program, segment, values, between_steps)
+            _run_segment(device, program, segment, values)
         return [contiguous(device, values[name]) for name in program.graph.outputs]
 
 
 def run_isolating(
-    device: Device,
-    program: Program,
-    inputs: Sequence[Array | Error],
-    between_steps: Callable[[], None] = lambda: None,
+    device: Device, program: Program, inputs: Sequence[Array | Error]
 ) -> list[Array | Error]:
     """As `run_program`, but an error becomes the value of all that depends on it."""
     if not any(isinstance(each, Error) for each in inputs):
         # Fused steps mix nodes, so a graph that fails is run again to see which are affected.
         with suppress(Error, MemoryError):
-            return run_program(device, program, inputs, between_steps)
-    return run_unfused(device, program, inputs, between_steps)
+            return run_program(device, program, inputs)
+    return run_unfused(device, program, inputs)
 
 
 def run_unfused(
-    device: Device,
-    program: Program,
-    inputs: Sequence[Array | Error],
-    between_steps: Callable[[], None] = lambda: None,
+    device: Device, program: Program, inputs: Sequence[Array | Error]
 ) -> list[Array | Error]:
     """As `run_isolating`, one node at a time."""
     graph = program.graph
@@ -63,12 +52,12 @@ def run_unfused(
     values = dict(zip(graph.inputs, inputs))
     with np.errstate(all="ignore"):
         for at, node in enumerate(program.nodes):
-            between_steps()
+            checkpoint()
             read = (values[name] for name in graph.reads(node))
             if not (failure := next((each for each in read if isinstance(each, Error)), None)):
                 try:
                     segment = program.plan(at, at + 1, lambda n: spec_of(values[n]), binding)
-                    _run_segment(device, program, segment, values, between_steps)
+                    _run_segment(device, program, segment, values)
                 except Error as error:
                     failure = error.detached()
             if failure:
@@ -76,38 +65,31 @@ def run_unfused(
                 for name in graph.reads(node):
                     if program.last_reader[name] == at:
                         values.pop(name, None)
-        return [_laid_out(device, values[name]) for name in graph.outputs]
+        return [guarded(device, contiguous, values[name]) for name in graph.outputs]
 
 
-def _laid_out(device: Device, value: Array | Error) -> Array | Error:
+def guarded(
+    device: Device, copy: Callable[[Device, Array], Array], value: Array | Error
+) -> Array | Error:
+    """``copy(device, value)``, or the error that stands in its place."""
     try:
-        return value if isinstance(value, Error) else contiguous(device, value)
+        return value if isinstance(value, Error) else copy(device, value)
     except MemoryError as error:
-        return _out_of_memory(device, error)
-
-
-def _out_of_memory(device: Device, error: MemoryError) -> Error:
-    return ResourceExhausted(
-        f"the {device.kind} worker ran out of memory ({error}). Work in smaller pieces.",
-        "OUT_OF_MEMORY",
-    )
+        return device.out_of_memory(error)
+    except Error as error:
+        return error.detached()
 
 
 def _run_segment(
-    device: Device,
-    program: Program,
-    segment: Segment,
-    values: dict[str, Array],
-    between_steps: Callable[[], None],
+    device: Device, program: Program, segment: Segment, values: dict[str, Array]
 ) -> None:
     last_reader, end = program.last_reader, segment.end
     local = {
         own: values.pop(name) if last_reader[name] < end else values[name]
         for name, own in segment.imports.items()
     }
-    for position, (work, source, frees) in enumerate(segment.steps):
-        if position:
-            between_steps()
+    for work, source, frees in segment.steps:
+        checkpoint()
         try:
             try:
                 if isinstance(work, FusedStep):
@@ -115,7 +97,7 @@ def _run_segment(
                 else:
                     local.update(_run_kernel(device, work, [local.get(n) for n in work.inputs]))
             except MemoryError as error:
-                raise _out_of_memory(device, error) from None
+                raise device.out_of_memory(error) from None
         except Error as error:
             OPS[source.op].blame(error, source.name)
             raise

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opwire_kernels import ops as _registers_kernels  # noqa: F401
+from opwire_kernels.interrupts import checkpoint
 from opwire_kernels.kernel import KERNELS
 from opwire_kernels.lru import Lru
 from opwire_kernels.steps import Step, schedule
@@ -99,6 +100,7 @@ class Program:
         for node in map(self.nodes.__getitem__, range(start, stop)):
             if not all(read(name).spec.is_concrete for name in self.graph.reads(node)):
                 break
+            checkpoint()
             op = find_op(node.op)
             with op.blamed(node.name):
                 bound = op.bind_attrs(node.attrs)

@@ -11,9 +11,11 @@ class Error(Exception):
     Attributes:
         reason: A stable name for the cause, such as ``"UNKNOWN_OP"``. Messages may change.
         node: The name of the graph node at fault, if one is.
+        request_id: What the server's log calls the request, if the server refused it.
     """
 
     default_reason: ClassVar[str] = "INTERNAL"
+    request_id: str | None = None
 
     def __init__(self, message: str, reason: str | None = None, node: str | None = None) -> None:
         super().__init__(message)
@@ -63,7 +65,7 @@ class CannotInfer(Error):
 
 
 class ResourceExhausted(Error):
-    """The request needs more memory, or a larger message, than the server allows."""
+    """The request is past one of the server's limits, such as its memory."""
 
     default_reason = "RESOURCE_EXHAUSTED"
 
@@ -75,7 +77,7 @@ class Unavailable(Error, ConnectionError):
 
 
 class DeadlineExceeded(Error, TimeoutError):
-    """The call took longer than the client's timeout."""
+    """The call took longer than the client's timeout, or than the server allows."""
 
     default_reason = "DEADLINE_EXCEEDED"
 

@@ -1,14 +1,18 @@
 """What a server says about itself, to and from messages."""
 
-from dataclasses import asdict, dataclass, fields
-from typing import cast
+from dataclasses import asdict, dataclass, field, fields
+from typing import TypeVar, cast
+
+from google.protobuf.message import Message
 
 from opwire_ops.attributes import Attr, Kind
 from opwire_ops.signature import Input, Output, Signature
 from opwire_protos.graphs import decode_attribute, encode_attribute
 from opwire_protos.tensors import decode_dtypes, encode_dtype
-from opwire_protos.v1 import op_service_pb2
+from opwire_protos.v1 import op_service_pb2, session_pb2
 from opwire_protos.v1.op_service_pb2 import OpSignature
+
+D = TypeVar("D", "WorkerStatus", "SessionStatus")
 
 
 @dataclass(frozen=True)
@@ -26,15 +30,45 @@ class WorkerStatus:
     arrays: int = 0
     resident_bytes: int = 0
     cached_plans: int = 0
+    memory_used_bytes: int = 0
+    memory_limit_bytes: int = 0
+    queued_requests: int = 0
+    compiles: int = 0
 
 
 @dataclass(frozen=True)
 class ServerStatus:
-    """A server's version, age and workers."""
+    """A server's version, age, workers and limits. `user` is who it takes the caller for."""
 
     version: str
     uptime_seconds: float
     workers: list[WorkerStatus]
+    instance: str = ""
+    user: str = ""
+    limits: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SessionStatus:
+    """One client's arrays on one worker."""
+
+    name: str
+    user: str
+    device: str
+    peer: str
+    arrays: int
+    resident_bytes: int
+    active_requests: int
+    age_seconds: float
+    idle_seconds: float
+
+
+def _plain(kind: type[D], message: Message) -> D:
+    return kind(*(getattr(message, each.name) for each in fields(kind)))
+
+
+def decode_session(message: session_pb2.SessionStatus) -> SessionStatus:
+    return _plain(SessionStatus, message)
 
 
 def encode_status(status: ServerStatus) -> op_service_pb2.GetStatusResponse:
@@ -42,11 +76,9 @@ def encode_status(status: ServerStatus) -> op_service_pb2.GetStatusResponse:
 
 
 def decode_status(message: op_service_pb2.GetStatusResponse) -> ServerStatus:
-    workers = [
-        WorkerStatus(*(getattr(worker, field.name) for field in fields(WorkerStatus)))
-        for worker in message.workers
-    ]
-    return ServerStatus(message.version, message.uptime_seconds, workers)
+    workers = [_plain(WorkerStatus, worker) for worker in message.workers]
+    about = (message.instance, message.user, dict(sorted(message.limits.items())))
+    return ServerStatus(message.version, message.uptime_seconds, workers, *about)
 
 
 def encode_signature(signature: Signature) -> OpSignature:

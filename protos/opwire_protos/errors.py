@@ -55,6 +55,8 @@ def encode_error(error: errors.Error) -> status_pb2.Status:
     info = error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN)
     if error.node:
         info.metadata["node"] = _shortened(error.node, _MAX_NODE_BYTES)
+    if error.request_id:
+        info.metadata["request_id"] = error.request_id
     status.details.add().Pack(info)
     return status
 
@@ -68,7 +70,9 @@ def decode_error(details: bytes) -> errors.Error | None:
             return None
     except DecodeError:
         return None
-    return make_error(status.code, status.message, info.reason, info.metadata.get("node"))
+    error = make_error(status.code, status.message, info.reason, info.metadata.get("node"))
+    error.request_id = info.metadata.get("request_id")
+    return error
 
 
 def error_class(code: int) -> type[errors.Error]:

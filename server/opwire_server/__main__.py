@@ -1,6 +1,8 @@
 """`python -m opwire_server`, which `opwire serve` and the private server both run."""
 
+import logging
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ import uvloop
 
 from opwire_ops.errors import Error
 from opwire_protos.addresses import Address
-from opwire_server import logs
+from opwire_server import logs, process
 from opwire_server.options import Options, parse_options
 
 _MAX_SOCKET_PATH = 100
@@ -32,14 +34,17 @@ def _address(options: Options) -> Iterator[Address]:
 
 def main() -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its notes repeat ours, less clearly.
-    logs.configure()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # A container's first process has none.
     try:
         options = parse_options()
+        logs.configure(options.log_level, options.log_format)
+        process.allow_many_files()
         from opwire_server.front import serve
 
         with _address(options) as address:
             uvloop.run(serve(options, address))
     except Error as error:
+        logging.shutdown()  # So that this line is the last.
         print(f"opwire serve: {error}", file=sys.stderr)
         return 1
     except (KeyboardInterrupt, BrokenPipeError):  # Stopped, or abandoned, before it was ready.

@@ -1,12 +1,16 @@
 """The computing part of an EvaluateRequest."""
 
 from opwire_kernels.device import Array, Device
-from opwire_kernels.executor import run_isolating
+from opwire_kernels.executor import guarded, run_isolating
 from opwire_kernels.fusion.evaluate import compact
+from opwire_kernels.interrupts import checkpoint, watching
 from opwire_ops.errors import Error, InvalidArgument
 from opwire_protos.v1.session_pb2 import EvaluateRequest
+from opwire_server.link import Caller
 from opwire_server.programs import program_of_graph
-from opwire_server.sessions import Attempt, Session
+from opwire_server.session import Session
+
+_WAIT_SECONDS = 0.05
 
 
 def _require(holds: object, requirement: str) -> None:
@@ -40,34 +44,41 @@ class Evaluation:
             "a new handle in fetch must also be in keep",
         )
 
-    def run_once(self, device: Device, session: Session, uploads: list[Array]) -> None:
+    def run_once(
+        self, device: Device, session: Session, uploads: list[Array], caller: Caller
+    ) -> None:
         """Store the kept results, unless a copy of the request has. This empties `uploads`."""
         values = dict(zip(self._uploads, uploads))
         uploads.clear()
         if not self._new:
             return
         attempt = session.attempt(self._id)
-        with attempt.lock:
+
+        def check() -> None:  # A dropped connection is no reason to stop.
+            attempt.raise_if_abandoned()
+            caller.raise_if_expired()
+
+        while not attempt.lock.acquire(timeout=_WAIT_SECONDS):
+            checkpoint()  # It is for a copy that only waits.
+        try:
             if not attempt.is_done:
                 _require(session.held.keys().isdisjoint(self._new), "a new handle is in use")
-                self._run(device, session, attempt, values)
-                session.commit(attempt, {handle: values[handle] for handle in self._keep})
+                with session.room_for(len(self._keep)), watching(check):
+                    self._run(device, session, values)
+                    session.commit(attempt, {handle: values[handle] for handle in self._keep})
+        finally:
+            attempt.lock.release()
 
-    def _run(
-        self, device: Device, session: Session, attempt: Attempt, values: dict[int, Array | Error]
-    ) -> None:
+    def _run(self, device: Device, session: Session, values: dict[int, Array | Error]) -> None:
         last_reader = {h: at for at, (_, inputs, _) in enumerate(self._calls) for h in inputs}
         for at, (program, inputs, outputs) in enumerate(self._calls):
-            attempt.raise_if_abandoned()
+            checkpoint()
             given = [values[h] if h in values else session.find(h) for h in inputs]
-            values.update(
-                zip(outputs, run_isolating(device, program, given, attempt.raise_if_abandoned))
-            )
+            values.update(zip(outputs, run_isolating(device, program, given)))
             del given
             for handle in (*inputs, *outputs):
                 if handle not in self._keep and last_reader.get(handle, at) <= at:
                     values.pop(handle, None)
         for handle in self._keep:
-            if not isinstance(values[handle], Error):
-                values[handle] = compact(device, values[handle])
+            values[handle] = guarded(device, compact, values[handle])
         device.synchronize()

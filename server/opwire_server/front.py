@@ -1,25 +1,26 @@
 """The server's life: start the workers, listen, report health, and drain on a signal."""
 
 import asyncio
+import logging
 import signal
 import sys
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from opwire_ops.version import VERSION
 from opwire_protos.addresses import Address
 from opwire_protos.tensors import MAX_MESSAGE_BYTES
-from opwire_protos.v1 import shape_service_pb2 as _registers_descriptor  # noqa: F401
 from opwire_server import listening
-from opwire_server.link import SHAPES
+from opwire_server.access import Access
+from opwire_server.admission import Admission
+from opwire_server.calls import Gate
+from opwire_server.monitor import Monitor
 from opwire_server.options import Options
-from opwire_server.services import OP_SERVICE, SHAPE_SERVICE, Services
-from opwire_server.worker_process import WorkerProcess
+from opwire_server.services import Services
+from opwire_server.standard import Health, add_reflection
 from opwire_server.workers import Workers
 
-DRAIN_SECONDS = 20
+log = logging.getLogger("opwire.front")
 
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # Else a second server shares the port, silently.
@@ -28,33 +29,25 @@ _GRPC_OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.server_handshake_timeout_ms", 20_000),
+    # gRPC would cancel calls at random once 1,000 wait for a handler. Ours refuse by name.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
 ]
 
 
-def _served(workers: Workers) -> dict[str, list[WorkerProcess]]:
-    """Each service that is offered, with the workers that it needs."""
-    shapes = [worker for name, worker in workers.all.items() if name == SHAPES]
-    needs = {OP_SERVICE: workers.devices, SHAPE_SERVICE: shapes}
-    return {service: needed for service, needed in needs.items() if needed}
-
-
-async def _publish_health(servicer: health.aio.HealthServicer, workers: Workers) -> None:
-    workers.changed.clear()
-    for service, needed in {"": list(workers.all.values()), **_served(workers)}.items():
-        is_ready = all(worker.ready.is_set() for worker in needed)
-        statuses = health_pb2.HealthCheckResponse
-        await servicer.set(service, statuses.SERVING if is_ready else statuses.NOT_SERVING)
-
-
-async def _follow_health(servicer: health.aio.HealthServicer, workers: Workers) -> None:
-    while await workers.changed.wait():
-        await _publish_health(servicer, workers)
-
-
-def _stop_event(private: bool) -> asyncio.Event:
+def _stop_event(private: bool, access: Access) -> asyncio.Event:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
+
+    def reload() -> None:
+        for each in access.watched:
+            if each.can_reload:
+                each.reload()
+
+    if access.watched:
+        loop.add_signal_handler(signal.SIGHUP, reload)
     if private:  # The client writes nothing, so this fires when it closes the pipe or dies.
 
         def client_gone() -> None:
@@ -65,28 +58,50 @@ def _stop_event(private: bool) -> asyncio.Event:
     return stop
 
 
+async def _start_monitor(address: Address, workers: Workers, gate: Gate, health: Health) -> None:
+    from opwire_server.metrics import Metrics  # Most servers are private, and start sooner without.
+
+    metrics = Metrics(workers, gate.admission)
+    gate.record = metrics.record
+    address = await Monitor(metrics.page, health.is_serving).start(address)
+    log.info("Serving metrics", extra={"address": str(address)})
+
+
+async def _drain(server: grpc.aio.Server, seconds: float, again: asyncio.Event) -> None:
+    """Wait for the running requests, but not past `seconds` or another signal."""
+    again.clear()
+    waits = [asyncio.create_task(server.stop(seconds)), asyncio.create_task(again.wait())]
+    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    waits[1].cancel()
+    await asyncio.gather(server.stop(0), waits[0])
+
+
 async def serve(options: Options, address: Address) -> None:
-    stop = _stop_event(options.private)
+    gate = Gate(Access(options), Admission(options.limits), options.limits)
+    stop = _stop_event(options.private, gate.access)
     listening.check_free(address)
     workers = Workers(options)
     try:
         await workers.start()
         server = grpc.aio.server(options=_GRPC_OPTIONS)
-        services, healths = Services(workers), health.aio.HealthServicer()
+        services, health = Services(workers, gate), Health(workers)
         services.add_to(server)
-        health_pb2_grpc.add_HealthServicer_to_server(healths, server)
-        names = [*_served(workers), health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
-        address = listening.bind(server, address)
-        await _publish_health(healths, workers)
+        health.add_to(server)
+        add_reflection(server, workers, gate)
+        if options.metrics_listen:
+            await _start_monitor(options.metrics_listen, workers, gate, health)
+        address = listening.bind(server, address, gate.access.credentials(), options.private)
+        await health.publish()
         await server.start()
-        follower = asyncio.create_task(_follow_health(healths, workers))
+        followers = [asyncio.create_task(each.follow()) for each in (health, *gate.access.watched)]
         print(f"opwire {VERSION} ({', '.join(workers.all)}) is listening on {address}", flush=True)
 
         await stop.wait()
-        follower.cancel()
-        await healths.enter_graceful_shutdown()
-        services.drain()
-        await server.stop(None if options.private else DRAIN_SECONDS)
+        log.info("Draining")
+        for follower in followers:
+            follower.cancel()
+        await health.drain()
+        services.relay.drain()
+        await _drain(server, 0 if options.private else options.limits.drain_timeout, stop)
     finally:
         await workers.stop()

@@ -11,37 +11,79 @@ front never holds more than one chunk of one.
 
 import asyncio
 import enum
+import math
+import select
 import socket
 import struct
+import time
 from typing import NamedTuple
+
+from opwire_kernels.interrupts import Interrupted
+from opwire_ops.errors import Error
+from opwire_protos.errors import decode_error
 
 SHAPES = "shapes"  # The worker that infers shapes. The others are named after their devices.
 
-_HEADER = struct.Struct("<BQQ")
+_HEADER = struct.Struct("<BQQdI")
 _READ_AHEAD = 1 << 16
 
 
 class Kind(enum.IntEnum):
     EXECUTE = enum.auto()  # An ExecuteRequest
     RUN = enum.auto()  # A RunRequest that is not a chunk
-    RENEW = enum.auto()  # A RenewSessionRequest
     INFER = enum.auto()  # An InferShapesRequest
     INFER_GRAPH = enum.auto()  # An InferGraphRequest
     INFER_ONNX = enum.auto()  # An InferOnnxRequest
     ASK = enum.auto()  # An AskRequest
     DECOMPOSE = enum.auto()  # A DecomposeRequest
+    RENEW = enum.auto()  # A RenewSessionRequest
+    LIST_OWN = enum.auto()  # No message
+    LIST_ALL = enum.auto()  # No message
+    END_OWN = enum.auto()  # An EndSessionRequest
+    END_ANY = enum.auto()  # An EndSessionRequest
     SEND = enum.auto()  # No message
     RESULT = enum.auto()  # The response that goes with the request
     ERROR = enum.auto()  # A google.rpc.Status
+
+    @property
+    def is_work(self) -> bool:
+        return self < Kind.RENEW
+
+
+class Caller(NamedTuple):
+    """Whose request it is. The front has checked that, and the worker takes its word."""
+
+    user: str = ""
+    request_id: str = ""
+    peer: str = ""
+    deadline: float = math.inf  # By time.monotonic, which processes share.
+
+    def raise_if_expired(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise Expired
 
 
 class Frame(NamedTuple):
     kind: Kind
     message: bytes = b""
     payload_size: int = 0
+    caller: Caller = Caller()
 
-    def encode(self) -> bytes:
-        return _HEADER.pack(self.kind, len(self.message), self.payload_size) + self.message
+    def head(self) -> bytes:
+        """What goes before the message."""
+        user, request_id, peer, deadline = self.caller
+        names = f"{request_id}\0{peer.replace(chr(0), '@')}\0{user}".encode() if user else b""
+        sizes = (len(self.message), self.payload_size)
+        return _HEADER.pack(self.kind, *sizes, deadline, len(names)) + names
+
+    def checked(self) -> "Frame":
+        if self.kind is Kind.ERROR:
+            raise decode_error(self.message) or Error("a worker sent an unreadable error.")
+        return self
+
+
+class Expired(Interrupted):
+    """The request's deadline has passed."""
 
 
 class Disconnected(ConnectionError):
@@ -55,13 +97,15 @@ class WorkerEnd:
         self._socket = connection
 
     def receive(self) -> Frame:
-        kind, length, payload_size = _HEADER.unpack(self._receive_bytes(_HEADER.size))
-        return Frame(Kind(kind), self._receive_bytes(length), payload_size)
+        kind, length, _, deadline, names = _HEADER.unpack(self._receive(_HEADER.size))
+        rest = memoryview(self._receive(names + length))
+        request_id, peer, user = str(rest[:names], "utf-8").split("\0", 2)
+        return Frame(Kind(kind), bytes(rest[names:]), 0, Caller(user, request_id, peer, deadline))
 
-    def _receive_bytes(self, count: int) -> bytes:
+    def _receive(self, count: int) -> bytearray:
         buffer = bytearray(count)
         self.receive_into(memoryview(buffer))
-        return bytes(buffer)
+        return buffer
 
     def receive_into(self, view: memoryview) -> None:
         while view:
@@ -71,16 +115,19 @@ class WorkerEnd:
             view = view[count:]
 
     def send(self, frame: Frame, *payload: memoryview) -> None:
-        self._socket.sendall(frame.encode())
+        self._socket.sendall(frame.head() + frame.message)
         for view in payload:
             self._socket.sendall(view)
 
+    def is_closed(self) -> bool:
+        """Whether the front has closed it. Any thread may ask."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLHUP)
+        return bool(poller.poll(0))
+
     def raise_if_cancelled(self) -> None:
-        try:
-            self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return
-        raise Disconnected
+        if self.is_closed():
+            raise Disconnected
 
 
 class FrontEnd:
@@ -94,6 +141,13 @@ class FrontEnd:
 
     async def send(self, data: bytes | memoryview) -> None:
         await self._loop.sock_sendall(self._socket, data)
+
+    async def send_frame(self, frame: Frame) -> None:
+        if len(frame.message) < _READ_AHEAD:
+            await self.send(frame.head() + frame.message)
+        else:
+            await self.send(frame.head())
+            await self.send(frame.message)
 
     async def receive_parts(self, count: int) -> list[memoryview]:
         """Exactly `count` bytes, in the pieces that they came in."""
@@ -109,7 +163,7 @@ class FrontEnd:
         return parts
 
     async def receive(self) -> Frame:
-        kind, length, size = _HEADER.unpack(b"".join(await self.receive_parts(_HEADER.size)))
+        kind, length, size, *_ = _HEADER.unpack(b"".join(await self.receive_parts(_HEADER.size)))
         return Frame(Kind(kind), b"".join(await self.receive_parts(length)), size)
 
     def close(self) -> None:

@@ -43,10 +43,15 @@ def _check_port(host: str, port: int) -> None:
                 raise
 
 
-def bind(server: grpc.aio.Server, address: Address) -> Address:
+def bind(
+    server: grpc.aio.Server, address: Address, tls: grpc.ServerCredentials | None, private: bool
+) -> Address:
     """The address that was bound, with the port that the system chose for port 0."""
+    target = str(address)
     try:
-        port = server.add_insecure_port(str(address))
+        port = server.add_secure_port(target, tls) if tls else server.add_insecure_port(target)
     except RuntimeError:
         raise Unavailable(f"cannot listen on {address}. Choose another with --listen.") from None
+    if private:
+        os.chmod(address.host, 0o600)
     return address if address.port is None else Address(address.host, port)

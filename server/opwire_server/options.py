@@ -1,15 +1,19 @@
 """The flags of `opwire serve`."""
 
 import argparse
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from opwire_ops.errors import InvalidArgument
 from opwire_protos.addresses import DEFAULT_ADDRESS, Address, parse_address
+from opwire_server.flags import Flags, one_of
+from opwire_server.limits import COUNT, Limits, flag_of
 
 _DESCRIPTION = """\
 Run a server: a gRPC front, a worker process for each device, and one for shape inference.
-It prints its address when it is ready. Ctrl-C or SIGTERM lets running requests finish."""
+It prints its address when it is ready. Ctrl-C or SIGTERM lets running requests finish.
+Every flag is also a variable: --memory-limit is OPWIRE_MEMORY_LIMIT."""
 
 _EPILOG = """\
 examples:
@@ -17,90 +21,167 @@ examples:
   opwire serve --devices cuda:0,cuda:1       two GPUs, or an error if one is missing
   opwire serve --listen 127.0.0.1:0          any free port
   opwire serve --services shape              shape inference alone
+  opwire serve --listen 0.0.0.0:50051 --token-file tokens --tls-cert cert.pem --tls-key key.pem"""
 
-environment:
-  OPWIRE_CACHE_DIR    where compiled kernels are kept (default: ~/.cache/opwire)"""
+# For ow.connect(): listen on a fresh socket, and end when standard input closes.
+_PRIVATE = "--private"
+# The other variables describe a shared server that may be set up on the same machine.
+_INHERITED_BY_PRIVATE = {
+    "--threads",
+    "--memory-limit",
+    "--max-kernels",
+    "--cache-dir",
+    "--cache-size",
+    "--hang-timeout",
+}
 
 
 @dataclass(frozen=True)
 class Options:
     listen: Address
     devices: Sequence[str] | None
-    shapes: bool
+    services: Sequence[str]
     threads: int | None
+    cache_dir: str | None
+    token_file: str | None
+    admins: Sequence[str]
+    tls_cert: str | None
+    tls_key: str | None
+    tls_client_ca: str | None
+    insecure: bool
+    metrics_listen: Address | None
+    log_level: str
+    log_format: str
+    limits: Limits
     private: bool
-    lease: float  # Seconds. 0 is for good.
 
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "opwire serve",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.add_argument(
+def _services(text: str) -> list[str]:
+    return [*map(one_of("op", "shape"), _names(text))]
+
+
+def _host_and_port(text: str) -> Address:
+    address = parse_address(text)
+    if not text.strip().endswith(f":{address.port}"):
+        raise InvalidArgument("it must be HOST:PORT, such as 127.0.0.1:9464.")
+    return address
+
+
+def _add_serving(flags: Flags) -> None:
+    flags.section("serving")
+    flags.add(
         "--listen",
-        default=DEFAULT_ADDRESS,
-        metavar="ADDRESS",
-        help="HOST:PORT or unix:PATH (default: %(default)s)",
+        "ADDRESS",
+        f"HOST:PORT or unix:PATH (default: {DEFAULT_ADDRESS})",
+        parse_address,
+        parse_address(DEFAULT_ADDRESS),
     )
-    parser.add_argument(
+    flags.add(
         "--devices",
-        type=_names,
-        metavar="LIST",
-        help="any of cpu, cuda (every GPU), cuda:0, cuda:1, ... (default: all that are found)",
+        "LIST",
+        "any of cpu, cuda (every GPU), cuda:0, cuda:1, ... (default: all that are found)",
+        _names,
     )
-    parser.add_argument(
-        "--services",
-        type=_names,
-        default=["op", "shape"],
-        metavar="LIST",
-        help="op, shape, or both (default: op,shape)",
+    flags.add(
+        "--services", "LIST", "op, shape, or both (default: both)", _services, ["op", "shape"]
     )
-    parser.add_argument(
-        "--threads", type=int, metavar="N", help="threads for CPU kernels (default: every core)"
+    flags.add(
+        "--threads",
+        "N",
+        "threads for CPU kernels (default: every core)",
+        COUNT._replace(most=4096).read,
     )
-    parser.add_argument(
-        "--session-timeout",
-        type=float,
-        default=300,
-        metavar="SECONDS",
-        help="how long a client's arrays outlive its connection (default: %(default)s)",
+    flags.add("--cache-dir", "FOLDER", "where compiled kernels are kept (default: ~/.cache/opwire)")
+
+
+def _add_access(flags: Flags) -> None:
+    flags.section("access")
+    flags.add("--token-file", "FILE", "a name:token line for each user; edits apply as it runs")
+    flags.add("--admins", "LIST", "users who may list and end everyone's sessions", _names, ())
+    flags.add("--tls-cert", "FILE", "the server's certificate chain, in PEM")
+    flags.add("--tls-key", "FILE", "its private key")
+    flags.add(
+        "--tls-client-ca", "FILE", "require client certificates that these authorities signed"
     )
-    parser.add_argument(
+    flags.add_switch(
         "--insecure",
-        action="store_true",
-        help="allow an address that other machines can reach, though anyone there can then use "
-        "the server and read its traffic",
+        "allow an address that other machines can reach with no --token-file or --tls-client-ca, "
+        "though anyone there can then use the server",
     )
-    # For ow.connect(): listen on a fresh socket, and end when standard input closes.
-    parser.add_argument("--private", action="store_true", help=argparse.SUPPRESS)
-    return parser
 
 
-def parse_options(arguments: Sequence[str] | None = None) -> Options:
-    parser = _parser()
-    flags = parser.parse_args(arguments)
-    if not set(flags.services) <= {"op", "shape"}:
-        parser.error("--services takes op, shape or op,shape")
-    if flags.devices and "op" not in flags.services:
-        parser.error("--devices has no use without the op service")
-    if flags.threads is not None and not 1 <= flags.threads <= 4096:
-        parser.error("--threads must be from 1 to 4096")
-    if not 0.1 <= flags.session_timeout <= 1e8:
-        parser.error("--session-timeout must be from 0.1 to 100000000 seconds")
-    address = parse_address(flags.listen)
-    if not (address.is_local or flags.insecure):
-        raise InvalidArgument(
-            f"other machines can reach {address}, and opwire does not check who calls it. "
-            "Listen on loopback and use an SSH tunnel, or add --insecure on a network you trust."
+def _add_monitoring(flags: Flags) -> None:
+    flags.section("monitoring")
+    flags.add(
+        "--metrics-listen",
+        "HOST:PORT",
+        "serve /metrics and /health there, in plain HTTP, to anyone (default: off)",
+        _host_and_port,
+    )
+    flags.add(
+        "--log-level",
+        "LEVEL",
+        "debug (every request), info (failed ones), warning or error (default: info)",
+        one_of("debug", "info", "warning", "error"),
+        "info",
+    )
+    flags.add(
+        "--log-format", "FORMAT", "text or json (default: text)", one_of("text", "json"), "text"
+    )
+
+
+def declare_flags() -> Flags:
+    flags = Flags(
+        argparse.ArgumentParser(
+            "opwire serve",
+            "%(prog)s [FLAG ...]",
+            _DESCRIPTION,
+            _EPILOG,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
-    devices = flags.devices if "op" in flags.services else []
-    lease = 0 if flags.private else flags.session_timeout  # A private server ends with its client.
-    return Options(address, devices, "shape" in flags.services, flags.threads, flags.private, lease)
+    )
+    _add_serving(flags)
+    _add_access(flags)
+    _add_monitoring(flags)
+    flags.section("limits")
+    for each in fields(Limits):
+        unit, meaning = each.metadata["unit"], each.metadata["help"]
+        flags.add(flag_of(each.name), unit.metavar, meaning, unit.read, each.default)
+    return flags
+
+
+def _contradiction(options: Options, chose_devices: bool) -> str | None:
+    if chose_devices and "op" not in options.services:
+        return "--devices has no use without the op service"
+    if bool(options.tls_cert) != bool(options.tls_key):
+        return "--tls-cert and --tls-key go together"
+    if options.tls_client_ca and not options.tls_cert:
+        return "--tls-client-ca needs --tls-cert and --tls-key"
+    if options.admins and not (options.token_file or options.tls_client_ca):
+        return "--admins needs users, from --token-file or --tls-client-ca"
+    return None
+
+
+def parse_options() -> Options:
+    flags, private = declare_flags(), _PRIVATE in sys.argv
+    words = [word for word in sys.argv[1:] if word != _PRIVATE]
+    given = flags.parse(words, _INHERITED_BY_PRIVATE if private else None)
+    values = {flag[2:].replace("-", "_"): value for flag, value in given.items()}
+    limits = Limits(**{each.name: values.pop(each.name) for each in fields(Limits)})
+    if private:
+        values["log_level"] = "warning"  # Its log is the user's terminal.
+    options = Options(**values, limits=limits, private=private)
+    if problem := _contradiction(options, any(word.startswith("--devices") for word in words)):
+        flags.parser.error(problem)
+    is_guarded = options.token_file or options.tls_client_ca
+    if not (options.listen.is_local or is_guarded or options.insecure):
+        raise InvalidArgument(
+            f"other machines can reach {options.listen}, and nothing says who may call. Give "
+            "--token-file or --tls-client-ca, or add --insecure on a network that you trust."
+        )
+    return options

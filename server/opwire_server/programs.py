@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from opwire_kernels.interrupts import checkpoint
 from opwire_kernels.lru import Lru
 from opwire_kernels.planner import CACHED_NODES, Program
 from opwire_ops.attributes import Attrs
@@ -18,7 +19,7 @@ _programs: Lru[Program] = Lru(CACHED_NODES, lambda program: program.weight)
 
 def program_of_graph(serialized: bytes) -> Program:
     def make() -> Program:
-        return Program(decode_graph(parse(Graph, serialized)))
+        return Program(decode_graph(parse(Graph, serialized), checkpoint))
 
     return _programs.get(serialized, make, len(serialized) // _KEY_BYTES_PER_NODE)
 

@@ -1,12 +1,16 @@
 """What a device's worker does with each kind of request."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import Message
 
+from opwire_kernels import cache
 from opwire_kernels.device import Array, Device
 from opwire_kernels.executor import run_program
+from opwire_kernels.interrupts import watching
 from opwire_kernels.planner import PLANS, Program
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import Error, InvalidArgument, ResourceExhausted
@@ -22,12 +26,25 @@ from opwire_protos.v1.op_service_pb2 import (
     RunRequest,
     RunResponse,
 )
-from opwire_protos.v1.session_pb2 import EvaluateRequest, RenewSessionRequest, RenewSessionResponse
+from opwire_protos.v1.session_pb2 import (
+    EndSessionRequest,
+    EndSessionResponse,
+    EvaluateRequest,
+    ListSessionsResponse,
+    RenewSessionRequest,
+    RenewSessionResponse,
+)
 from opwire_protos.v1.tensor_pb2 import Tensor
+from opwire_server.accounts import Accounts
 from opwire_server.evaluation import Evaluation
 from opwire_server.link import Frame, Kind, WorkerEnd
+from opwire_server.outlines import structure_bytes
 from opwire_server.programs import program_of_call, program_of_graph
 from opwire_server.sessions import Sessions
+from opwire_server.settings import WorkerSettings
+
+_FREE_STRUCTURE_BYTES = 64 << 10
+_PLAN_BYTES_PER_BYTE = 64
 
 
 def _read_call(request: ExecuteRequest) -> tuple[Program, list[Announced]]:
@@ -56,27 +73,77 @@ def _reply(link: WorkerEnd, response: RunResponse, into: Any, arrays: Iterable[H
     link.send(Frame(Kind.RESULT, message, tensors.payload_size(payload)), *payload)
 
 
+def _open_device(name: str, threads: int | None) -> Device:
+    if name == "cpu":
+        from opwire_kernels.cpu.device import CpuDevice
+
+        return CpuDevice(threads)
+    from opwire_kernels.cuda.device import CudaDevice
+
+    return CudaDevice(int(name.removeprefix("cuda:")))
+
+
 class Runner:
-    """Answers Execute, Run and RenewSession on one device."""
+    """Answers OpService's requests on one device."""
 
-    def __init__(self, name: str, device: Device, lease: float) -> None:
-        self._name, self._device, self._sessions = name, device, Sessions(lease)
+    def __init__(self, name: str, settings: WorkerSettings) -> None:
+        limits = settings.limits
+        cache.SETTINGS.max_disk_bytes = limits.cache_size
+        cache.SETTINGS.max_loaded = limits.max_kernels
+        self._name, self._device = name, _open_device(name, settings.threads)
+        self._accounts = Accounts(name, self._device, limits)
+        self._sessions = Sessions(name, settings.lease, limits.max_sessions, self._accounts.meter)
+        self.description = self._device.description
 
-    def __call__(self, link: WorkerEnd, frame: Frame) -> None:
-        self._device.enter_thread()
-        if frame.kind is Kind.EXECUTE:
-            self._execute(link, parse(ExecuteRequest, frame.message))
-        elif frame.kind is Kind.RENEW:
-            self._renew(link, parse(RenewSessionRequest, frame.message))
-        elif (request := parse(RunRequest, frame.message)).HasField("evaluate"):
-            self._evaluate(link, request.evaluate)
-        else:
-            self._run(link, request)
+    def answer(self, link: WorkerEnd, frame: Frame) -> None:
+        if not frame.kind.is_work:
+            link.send(Frame(Kind.RESULT, self._manage(link, frame).SerializeToString()))
+            return
+        with self._accounts.working_for(frame.caller.user), watching(link.raise_if_cancelled):
+            kind = ExecuteRequest if frame.kind is Kind.EXECUTE else RunRequest
+            with self._room_to_plan(kind, frame):
+                if kind is ExecuteRequest:
+                    self._execute(link, parse(ExecuteRequest, frame.message))
+                elif (request := parse(RunRequest, frame.message)).HasField("evaluate"):
+                    self._evaluate(link, frame, request.evaluate)
+                else:
+                    self._run(link, request)
+
+    def _room_to_plan(self, kind: Any, frame: Frame) -> AbstractContextManager[None]:
+        """Nodes, attributes and plans are Python objects, which no allocator of ours sees."""
+        if len(frame.message) <= _FREE_STRUCTURE_BYTES:
+            return nullcontext()
+        size = max(structure_bytes(kind, frame.message) - _FREE_STRUCTURE_BYTES, 0)
+        meter = self._accounts.host_meter(frame.caller.user)
+        return meter.holding(size * _PLAN_BYTES_PER_BYTE, "planning the request")
+
+    def _manage(self, link: WorkerEnd, frame: Frame) -> Message:
+        user = None if frame.kind in (Kind.LIST_ALL, Kind.END_ANY) else frame.caller.user
+        if frame.kind is Kind.RENEW:
+            request = parse(RenewSessionRequest, frame.message)
+            self._sessions.renew(link, frame, request.session, request.end)
+            return RenewSessionResponse(lease_seconds=self._sessions.lease)
+        if frame.kind in (Kind.LIST_OWN, Kind.LIST_ALL):
+            return ListSessionsResponse(sessions=self._sessions.listed(user))
+        name = parse(EndSessionRequest, frame.message).name
+        return EndSessionResponse(session=self._sessions.end_named(name, user))
+
+    def out_of_memory(self, error: MemoryError) -> Error:
+        return self._device.out_of_memory(error)
+
+    def is_broken(self) -> bool:
+        return self._device.is_broken()
 
     def tidy(self) -> dict[str, int]:
-        """End the sessions that have expired, and say what the worker holds."""
         self._sessions.end_expired()
-        return {**self._sessions.usage(), "cached_plans": len(PLANS)}
+        memory = self._accounts.worker
+        return {
+            **self._sessions.usage(),
+            "cached_plans": len(PLANS),
+            "memory_used_bytes": memory.used,
+            "memory_limit_bytes": memory.limit,
+            "compiles": cache.SETTINGS.compiles,
+        }
 
     def _execute(self, link: WorkerEnd, request: ExecuteRequest) -> None:
         program, inputs = _read_call(request)
@@ -109,16 +176,15 @@ class Runner:
         if any(each.data is None for each in inputs):
             program.first_segment([each.spec for each in inputs])  # Refuse before the upload.
         arrays = self._receive(link, inputs)
-        outputs = run_program(self._device, program, arrays, link.raise_if_cancelled)
+        outputs = run_program(self._device, program, arrays)
         return [self._device.download(each) for each in outputs]
 
-    def _evaluate(self, link: WorkerEnd, request: EvaluateRequest) -> None:
+    def _evaluate(self, link: WorkerEnd, frame: Frame, request: EvaluateRequest) -> None:
         device = self._device
-        with self._sessions.visit(request.session.id, request.session.release) as session:
+        with self._sessions.visit(link, frame, request.session) as session:
             evaluation = Evaluation(request)
-            evaluation.run_once(
-                device, session, self._receive(link, _read_tensors(request.tensors))
-            )
+            uploads = self._receive(link, _read_tensors(request.tensors))
+            evaluation.run_once(device, session, uploads, frame.caller)
             held = {handle: session.find(handle) for handle in (*request.keep, *request.fetch)}
             response = RunResponse()
             response.evaluated.lease_seconds = self._sessions.lease
@@ -130,13 +196,6 @@ class Runner:
             wanted = (held[handle] for handle in request.fetch)
             fetched = [device.download(each) for each in wanted if not isinstance(each, Error)]
             _reply(link, response, response.evaluated.fetched, fetched)
-
-    def _renew(self, link: WorkerEnd, request: RenewSessionRequest) -> None:
-        with self._sessions.visit(request.session.id, request.session.release):
-            if request.end:
-                self._sessions.end(request.session.id)
-        response = RenewSessionResponse(lease_seconds=self._sessions.lease)
-        link.send(Frame(Kind.RESULT, response.SerializeToString()))
 
     def _receive(self, link: WorkerEnd, inputs: Sequence[Announced]) -> list[Array]:
         self._device.check_room([sum(each.spec.nbytes for each in inputs)], "uint8")

@@ -1,139 +1,154 @@
-"""A worker's sessions: tensors under handles, requests that run once, and leases."""
+"""A worker's sessions: their owners, their number, and their leases."""
 
+import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from opwire_kernels.device import Array
-from opwire_ops.errors import DataLoss, Error, InvalidArgument
+from opwire_kernels.memory.meter import Meter
+from opwire_ops.errors import DataLoss, InvalidArgument, ResourceExhausted
+from opwire_protos.v1.session_pb2 import SessionRef, SessionStatus
+from opwire_server.link import Frame, WorkerEnd
+from opwire_server.session import Abandoned, Session
 
-# A copy of a request can still be on its way when the client releases it, and must not run then.
-_REMEMBERED_RELEASES = 4096
-
-
-class Abandoned(Exception):
-    """The client has released the request. This is no Error, so it never stands for a tensor."""
-
-
-class Attempt:
-    """One request, however often it is sent. Copies take the lock in turn."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.is_done = self.is_abandoned = False
-
-    def raise_if_abandoned(self) -> None:
-        if self.is_abandoned:
-            raise Abandoned
+_Key = tuple[str, bytes]  # With the user in it, no id leads to another's session.
 
 
-def _nbytes(held: Array | Error | None) -> int:
-    return getattr(held, "nbytes", 0)
-
-
-class Session:
-    def __init__(self, lease: float) -> None:
-        self.visitors, self.renewed, self.nbytes = 0, time.monotonic(), 0
-        self.held: dict[int, Array | Error] = {}
-        self._lease = lease
-        self._attempts: dict[int, Attempt] = {}
-        self._released: dict[int, None] = {}
-        self._has_ended = False
-        self._lock = threading.Lock()
-
-    def find(self, handle: int) -> Array | Error:
-        if (held := self.held.get(handle)) is not None:
-            return held
-        silence = f", or heard nothing from the client for {self._lease:g} s" * bool(self._lease)
-        return DataLoss(
-            f"the array is gone: its server or worker was restarted{silence}. "
-            "Upload or compute it again.",
-            "ARRAY_LOST",
-        )
-
-    def attempt(self, request_id: int) -> Attempt:
-        with self._lock:
-            if request_id in self._released or self._has_ended:
-                raise Abandoned
-            return self._attempts.setdefault(request_id, Attempt())
-
-    def commit(self, attempt: Attempt, results: Mapping[int, Array | Error]) -> None:
-        with self._lock:
-            attempt.raise_if_abandoned()
-            for handle, result in results.items():
-                if handle not in self._released:
-                    self.nbytes += _nbytes(result) - _nbytes(self.held.get(handle))
-                    self.held[handle] = result
-            attempt.is_done = True
-
-    def release(self, handles: Iterable[int]) -> None:
-        with self._lock:
-            for handle in handles:
-                if (held := self.held.pop(handle, None)) is not None:
-                    self.nbytes -= _nbytes(held)
-                    continue
-                if attempt := self._attempts.pop(handle, None):
-                    attempt.is_abandoned = True
-                self._released[handle] = None
-            if len(self._released) > 2 * _REMEMBERED_RELEASES:
-                self._released = dict.fromkeys(list(self._released)[-_REMEMBERED_RELEASES:])
-
-    def end(self) -> None:
-        with self._lock:
-            self._has_ended = True
-            for attempt in self._attempts.values():
-                attempt.is_abandoned = True
-            self.held.clear()
+@dataclass
+class _Entry:
+    session: Session
+    name: str = field(default_factory=lambda: os.urandom(5).hex())
+    peer: str = ""
+    visitors: dict[WorkerEnd, bool] = field(default_factory=dict)  # Whether each brings work.
+    renewed: float = field(default_factory=time.monotonic)
+    worked: float | None = None
+    was_taken_away: bool = False
 
 
 class Sessions:
-    """A session ends `lease` seconds after its last request has, or never if that is 0."""
+    """One ends when no client has been connected to it for `lease` seconds, unless that is 0."""
 
-    def __init__(self, lease: float) -> None:
+    def __init__(
+        self, device: str, lease: float, most_each: int, meter_of: Callable[[str], Meter]
+    ) -> None:
         self.lease = lease
-        self._by_id: dict[bytes, Session] = {}
+        self._device, self._most_each, self._meter_of = device, most_each, meter_of
+        self._entries: dict[_Key, _Entry] = {}
+        self._counts: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     @contextmanager
-    def visit(self, session_id: bytes, release: Iterable[int]) -> Iterator[Session]:
-        if not 16 <= len(session_id) <= 64:
-            raise InvalidArgument("a session's id must be 16 to 64 random bytes.", "BAD_SESSION")
+    def visit(self, link: WorkerEnd, frame: Frame, reference: SessionRef) -> Iterator[Session]:
+        is_work = frame.kind.is_work
         with self._lock:
-            if not (session := self._by_id.get(session_id)):
-                session = self._by_id[session_id] = Session(self.lease)
-            session.visitors += 1
+            key = _key(frame, reference)
+            entry = self._entries.get(key) or self._open(key)
+            entry.visitors[link], entry.peer = is_work, frame.caller.peer
+            entry.renewed = time.monotonic()
+            if is_work:
+                entry.worked = entry.renewed
         try:
-            session.release(release)
-            yield session
+            entry.session.release(reference.release)
+            yield entry.session
         except Abandoned:
+            if entry.was_taken_away:
+                raise DataLoss(
+                    "the session was ended on the server, and its arrays are gone.", "ARRAY_LOST"
+                ) from None
             raise InvalidArgument(
                 "the request was released, or its session ended. Use a new request_id.",
                 "REQUEST_RELEASED",
             ) from None
         finally:
             with self._lock:
-                session.visitors -= 1
-                session.renewed = time.monotonic()
+                del entry.visitors[link]
+                if is_work:
+                    entry.renewed = entry.worked = time.monotonic()
 
-    def end(self, session_id: bytes) -> None:
-        with self._lock:
-            session = self._by_id.pop(session_id, None)
-        if session:
-            session.end()
+    def _open(self, key: _Key) -> _Entry:
+        user = key[0]
+        if self._counts[user] >= self._most_each:
+            raise ResourceExhausted(
+                f"the limit on a user's sessions on {self._device} is {self._most_each} "
+                "(--max-sessions). Close a client, or end a session with `opwire sessions`.",
+                "TOO_MANY_SESSIONS",
+            )
+        self._counts[user] += 1
+        return self._entries.setdefault(key, _Entry(Session(self.lease, self._meter_of(user))))
+
+    def _close(self, key: _Key, against_will: bool) -> None:
+        entry = self._entries.pop(key)
+        self._counts[key[0]] -= 1
+        entry.was_taken_away = against_will
+        entry.session.end()
+
+    def renew(self, link: WorkerEnd, frame: Frame, reference: SessionRef, end: bool) -> None:
+        key = _key(frame, reference)
+        if end:
+            with self._lock:
+                if key in self._entries:
+                    self._close(key, against_will=False)
+        elif key in self._entries or reference.release:
+            with self.visit(link, frame, reference):
+                pass
 
     def end_expired(self) -> None:
         with self._lock:
-            cutoff = time.monotonic() - self.lease
-            for session_id, session in list(self._by_id.items()) if self.lease else ():
-                if not session.visitors and session.renewed < cutoff:
-                    self._by_id.pop(session_id).end()
+            now = time.monotonic()
+            for key, entry in list(self._entries.items()) if self.lease else ():
+                if not all(link.is_closed() for link in entry.visitors):
+                    entry.renewed = now
+                elif entry.renewed < now - self.lease:
+                    self._close(key, against_will=True)
+
+    def listed(self, user: str | None) -> list[SessionStatus]:
+        """One user's sessions, or everyone's, without those that have only ever been renewed."""
+        with self._lock:
+            return [self._status(key) for key in self._visible(user)]
+
+    def end_named(self, name: str, user: str | None) -> SessionStatus | None:
+        with self._lock:
+            for key in self._visible(user):
+                if self._entries[key].name == name:
+                    status = self._status(key)
+                    self._close(key, against_will=True)
+                    return status
+        return None
+
+    def _visible(self, user: str | None) -> list[_Key]:
+        return [
+            key for key, each in self._entries.items() if each.worked and user in (None, key[0])
+        ]
+
+    def _status(self, key: _Key) -> SessionStatus:
+        entry, now = self._entries[key], time.monotonic()
+        active = sum(entry.visitors.values())
+        return SessionStatus(
+            name=entry.name,
+            user=key[0],
+            device=self._device,
+            peer=entry.peer,
+            arrays=len(entry.session.held),
+            resident_bytes=entry.session.nbytes,
+            active_requests=active,
+            age_seconds=now - entry.session.began,
+            idle_seconds=0 if active else now - (entry.worked or now),
+        )
 
     def usage(self) -> dict[str, int]:
         with self._lock:
-            sessions = list(self._by_id.values())
+            sessions = [entry.session for entry in self._entries.values()]
         return {
             "sessions": len(sessions),
             "arrays": sum(len(session.held) for session in sessions),
             "resident_bytes": sum(session.nbytes for session in sessions),
         }
+
+
+def _key(frame: Frame, reference: SessionRef) -> _Key:
+    if not 16 <= len(reference.id) <= 64:
+        raise InvalidArgument("a session's id must be 16 to 64 random bytes.", "BAD_SESSION")
+    return frame.caller.user, reference.id

@@ -1,14 +1,18 @@
 """What the shapes worker does with each kind of request."""
 
+import gc
+import os
 import re
 from collections.abc import Mapping, Sequence
 
 from google.protobuf.message import Message
 
-from opwire_ops.errors import ResourceExhausted
+from opwire_kernels.cpu import machine
+from opwire_ops.errors import Error, ResourceExhausted
 from opwire_ops.graph import graph_of_call
 from opwire_ops.op import find_op
 from opwire_ops.symbolic import Condition, parse_condition
+from opwire_ops.units import format_bytes
 from opwire_protos.errors import parse
 from opwire_protos.graphs import decode_attrs, decode_graph, encode_graph
 from opwire_protos.inferences import decode_rule, decode_symbol, encode_answers, encode_inference
@@ -16,9 +20,15 @@ from opwire_protos.specs import decode_condition, decode_optional_spec
 from opwire_protos.tensors import MAX_MESSAGE_BYTES
 from opwire_protos.v1 import shape_service_pb2 as shapes
 from opwire_protos.v1.spec_pb2 import Expression
+from opwire_server import process
+from opwire_server.limits import Limits
 from opwire_server.link import Frame, Kind, WorkerEnd
 from opwire_shapes import Budget, Options, answer, decompose_graph, infer_call, infer_graph
 from opwire_shapes.limits import MAX_LISTED, MAX_NODES, check_count
+
+_NICENESS = 10  # Where cores are short, ops go first.
+_GC_THRESHOLD = 100_000  # A large graph makes many objects, and few cycles.
+_LEAST_MEMORY = 256 << 20  # With sympy and onnx loaded, it takes half of this at rest.
 
 
 def _conditions(
@@ -113,12 +123,45 @@ _ANSWERS = {
 }
 
 
-def answer_shapes(link: WorkerEnd, frame: Frame) -> None:
-    reply = _ANSWERS[frame.kind](frame.message, Budget(link.raise_if_cancelled)).SerializeToString()
-    if len(reply) > MAX_MESSAGE_BYTES:
-        raise ResourceExhausted(
-            f"the response would take {len(reply):,} bytes, and the limit is "
-            f"{MAX_MESSAGE_BYTES:,}. Ask for compact values, or split the graph.",
-            "RESPONSE_TOO_LARGE",
+class ShapeAnswerer:
+    """Answers ShapeService's requests. Its memory is Python objects, so the process is measured."""
+
+    description = "symbolic shapes"
+
+    def __init__(self, limits: Limits) -> None:
+        os.nice(_NICENESS)
+        gc.set_threshold(_GC_THRESHOLD)
+        spare = machine.spare_memory()
+        self._limit = max(min(limits.memory_limit or spare, spare), _LEAST_MEMORY)
+
+    def answer(self, link: WorkerEnd, frame: Frame) -> None:
+        at_start = process.resident_bytes()
+
+        def check() -> None:
+            link.raise_if_cancelled()
+            resident = process.resident_bytes()
+            # What a quick request sees is another's doing.
+            if resident > self._limit and resident - at_start > self._limit // 8:
+                raise MemoryError
+
+        reply = _ANSWERS[frame.kind](frame.message, Budget(check)).SerializeToString()
+        if len(reply) > MAX_MESSAGE_BYTES:
+            raise ResourceExhausted(
+                f"the response would take {len(reply):,} bytes, and the limit is "
+                f"{MAX_MESSAGE_BYTES:,}. Ask for compact values, or split the graph.",
+                "RESPONSE_TOO_LARGE",
+            )
+        link.send(Frame(Kind.RESULT, reply))
+
+    def out_of_memory(self, error: MemoryError) -> Error:
+        return ResourceExhausted(
+            "inference needs more than the shapes worker's memory limit (--memory-limit), which "
+            f"is {format_bytes(self._limit)}. Split the graph.",
+            "OUT_OF_MEMORY",
         )
-    link.send(Frame(Kind.RESULT, reply))
+
+    def is_broken(self) -> bool:
+        return False
+
+    def tidy(self) -> dict[str, int]:
+        return {"memory_used_bytes": process.resident_bytes(), "memory_limit_bytes": self._limit}

@@ -2,117 +2,159 @@
 
 The front passes connections over a control socket. When that closes, for whatever reason, the
 worker ends, so it never outlives the front. In the other direction go lines of JSON: a greeting,
-and then what the worker holds, whenever that changes.
+and then what the worker holds, several times a second, as a heartbeat.
 """
 
-import argparse
 import gc
 import json
 import logging
 import os
 import selectors
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
 from contextlib import suppress
+from typing import NoReturn, Protocol
 
-from opwire_kernels import cache
-from opwire_kernels.device import Device
-from opwire_ops.errors import Error, ResourceExhausted
+from opwire_ops.errors import DeadlineExceeded, Error
 from opwire_protos.errors import encode_error
-from opwire_server import logs
-from opwire_server.link import SHAPES, Disconnected, Frame, Kind, WorkerEnd
-from opwire_server.requests import Runner
-from opwire_server.shape_requests import answer_shapes
+from opwire_server import logs, process
+from opwire_server.link import SHAPES, Disconnected, Expired, Frame, Kind, WorkerEnd
+from opwire_server.settings import WorkerSettings
 
 log = logging.getLogger("opwire.worker")
 
-Handler = Callable[[WorkerEnd, Frame], None]
-
-_TIDY_SECONDS = 0.2
-_SHAPES_NICENESS = 10  # Where cores are short, ops go first.
-_SHAPES_GC_THRESHOLD = 100_000  # A large graph makes many objects, and few cycles.
+_BEAT_SECONDS = 0.15
+_REST_SECONDS = 2.0
+_SWITCH_SECONDS = 0.0005  # A small request waits this long for the GIL, a few times over.
 
 
-def _open_device(name: str, threads: int) -> Device:
-    if name == "cpu":
-        from opwire_kernels.cpu.device import CpuDevice
+class Handler(Protocol):
+    description: str
 
-        return CpuDevice(threads)
-    from opwire_kernels.cuda.device import CudaDevice
+    def answer(self, link: WorkerEnd, frame: Frame) -> None: ...
 
-    return CudaDevice(int(name.removeprefix("cuda:")))
+    def out_of_memory(self, error: MemoryError) -> Error: ...
 
+    def is_broken(self) -> bool:
+        """Whether only a new process can go on."""
 
-def _as_error(failure: Exception, device: Device | None) -> Error:
-    if isinstance(failure, Error):
-        return failure
-    if isinstance(failure, MemoryError):
-        return ResourceExhausted("the worker ran out of memory.", "OUT_OF_MEMORY")
-    log.error("A request failed unexpectedly", exc_info=failure)
-    if device and device.is_broken():
-        os._exit(1)  # Only a new process can use this GPU again.
-    return Error(f"a bug in opwire ({failure!r}). The server's log has the details.")
+    def tidy(self) -> dict[str, int]:
+        """Do what is due, and give the fields of WorkerStatus that only the worker knows."""
 
 
-def _serve_connection(connection: socket.socket, handle: Handler, device: Device | None) -> None:
-    link = WorkerEnd(connection)
-    with connection, suppress(ConnectionError):
+def _open(name: str, settings: WorkerSettings) -> Handler:
+    if name == SHAPES:
+        from opwire_server.shape_requests import ShapeAnswerer
+
+        return ShapeAnswerer(settings.limits)
+    from opwire_server.requests import Runner
+
+    return Runner(name, settings)
+
+
+def _exit(status: int) -> NoReturn:
+    logging.shutdown()
+    os._exit(status)  # Nobody is left to want what the threads are computing.
+
+
+class _Worker:
+    def __init__(self, control: socket.socket, handler: Handler) -> None:
+        self._control, self._handler = control, handler
+        self._unserved: deque[socket.socket] = deque()
+        self._last_work: float | None = None
+
+    def run(self) -> None:
+        due, selector = time.monotonic(), selectors.DefaultSelector()
+        selector.register(self._control, selectors.EVENT_READ)
         while True:
-            try:
-                handle(link, link.receive())
-            except (BrokenPipeError, ConnectionResetError, Disconnected):
-                return
-            except Exception as failure:
-                status = encode_error(_as_error(failure, device))
-                link.send(Frame(Kind.ERROR, status.SerializeToString()))
+            if selector.select(max(due - time.monotonic(), 0)):
+                data, descriptors, *_ = socket.recv_fds(self._control, 1, 1)
+                if not data:
+                    return
+                self._unserved.extend(socket.socket(fileno=each) for each in descriptors)
+            self._start_threads()
+            if time.monotonic() >= due:
+                self._beat()
+                due = time.monotonic() + _BEAT_SECONDS
+
+    def _start_threads(self) -> None:
+        with suppress(RuntimeError):  # The system has no thread to give, until another ends.
+            while self._unserved:
+                threading.Thread(target=self._serve, args=[self._unserved[0]], daemon=True).start()
+                self._unserved.popleft()
+
+    def _beat(self) -> None:
+        self._exit_if_broken()
+        usage = self._handler.tidy()
+        _say(self._control, usage)
+        if self._last_work and time.monotonic() > self._last_work + _REST_SECONDS:
+            self._last_work = None
+            gc.collect()
+            process.return_free_memory()
+
+    def _exit_if_broken(self) -> None:
+        if self._handler.is_broken():
+            log.error("The device has a fault that only a new process can clear")
+            _exit(1)
+
+    def _serve(self, connection: socket.socket) -> None:
+        link = WorkerEnd(connection)
+        with connection, suppress(ConnectionError):
+            while True:
+                # By now the failed request's tensors are free, for a client that tries again.
+                if error := self._answer(link, link.receive()):
+                    link.send(Frame(Kind.ERROR, error))
+
+    def _answer(self, link: WorkerEnd, frame: Frame) -> bytes | None:
+        try:
+            self._handler.answer(link, frame)
+            return None
+        except (BrokenPipeError, ConnectionResetError, Disconnected):
+            raise
+        except Exception as failure:
+            return bytes(encode_error(self._as_error(failure, frame)).SerializeToString())
+        finally:
+            if frame.kind.is_work:
+                self._last_work = time.monotonic()
+
+    def _as_error(self, failure: Exception, frame: Frame) -> Error:
+        if isinstance(failure, Error):
+            return failure
+        if isinstance(failure, Expired):
+            return DeadlineExceeded("the call's deadline passed, and its work was stopped.")
+        if isinstance(failure, MemoryError):
+            return self._handler.out_of_memory(failure)
+        about = {"request_id": frame.caller.request_id, "user": frame.caller.user}
+        log.error("A request failed unexpectedly", exc_info=failure, extra=about)
+        self._exit_if_broken()
+        return Error(f"a bug in opwire ({failure!r}). The server's log has the details.")
 
 
 def _say(control: socket.socket, message: object) -> None:
-    control.sendall(json.dumps(message).encode() + b"\n")
-
-
-def _accept_connections(control: socket.socket, handle: Handler, device: Device | None) -> None:
-    reported: dict[str, int] = {}
-    due, selector = time.monotonic(), selectors.DefaultSelector()
-    selector.register(control, selectors.EVENT_READ)
-    while True:
-        if selector.select(_TIDY_SECONDS):
-            if not (descriptors := socket.recv_fds(control, 1, 1)[1]):
-                return
-            arguments = (socket.socket(fileno=descriptors[0]), handle, device)
-            threading.Thread(target=_serve_connection, args=arguments, daemon=True).start()
-        if isinstance(handle, Runner) and time.monotonic() >= due:
-            due = time.monotonic() + _TIDY_SECONDS / 2
-            if (usage := handle.tidy()) != reported:
-                _say(control, reported := usage)
+    # A front that is paused reads nothing, and must not stop the worker. A line goes whole or not.
+    with suppress(BlockingIOError):
+        control.send(json.dumps(message).encode() + b"\n", socket.MSG_DONTWAIT)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name")
-    parser.add_argument("control", type=int)
-    parser.add_argument("threads", type=int)
-    parser.add_argument("lease", type=float)
-    options = parser.parse_args()
-    logs.configure()
-    control = socket.socket(fileno=options.control)
-
-    if options.name == SHAPES:
-        os.nice(_SHAPES_NICENESS)
-        gc.set_threshold(_SHAPES_GC_THRESHOLD)
-    try:
-        device = None if options.name == SHAPES else _open_device(options.name, options.threads)
-    except Exception as error:
-        _say(control, {"failure": str(error)})
-        raise SystemExit(1) from None
-    handle = Runner(options.name, device, options.lease) if device else answer_shapes
+    name, descriptor, encoded = sys.argv[1:]
+    settings, control = WorkerSettings.decode(encoded), socket.socket(fileno=int(descriptor))
+    process.die_with_parent()
+    process.volunteer_for_oom_killer(900 if name == SHAPES else 500)  # It holds nobody's arrays.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    logs.configure(settings.log_level, settings.log_format, worker=name)
     with suppress(ConnectionError):
-        _say(control, {"description": device.description if device else "symbolic shapes"})
-        _accept_connections(control, handle, device)
-    cache.remove_temporary()
-    os._exit(0)  # Nobody is left to want what the threads are computing.
+        try:
+            handler = _open(name, settings)
+        except Exception as error:
+            _say(control, {"failure": str(error)[:2000]})
+            _exit(1)
+        _say(control, {"description": handler.description, "usage": handler.tidy()})
+        _Worker(control, handler).run()
+    _exit(0)
 
 
 if __name__ == "__main__":

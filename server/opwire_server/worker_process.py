@@ -1,4 +1,4 @@
-"""The front's handle on one worker process, which it replaces if it dies."""
+"""The front's handle on one worker process, which it replaces if it dies or hangs."""
 
 import asyncio
 import json
@@ -7,21 +7,42 @@ import os
 import socket
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from opwire_ops.errors import Unavailable
+from opwire_ops.errors import Error, Unavailable
 from opwire_protos.descriptions import WorkerStatus
+from opwire_server.admission import Turns
 from opwire_server.link import FrontEnd
+from opwire_server.link_pool import LinkPool
 from opwire_server.options import Options
+from opwire_server.settings import WorkerSettings
+from opwire_server.supervision import TICK_SECONDS, Silence
 
 log = logging.getLogger("opwire.front")
 
-_MAX_REQUESTS = 64  # Each takes one of the worker's threads. Others wait their turn.
-_SOCKET_BUFFER = 2 << 20
+_START_WAIT = 100.0
 _RESTART_WAIT = 10.0
 _EXIT_WAIT = 2.0
+
+
+def _launch(name: str, control: socket.socket, options: Options) -> subprocess.Popen[bytes]:
+    limits, threads = options.limits, options.threads
+    lease = 0 if options.private else limits.session_timeout  # A private one ends with its client.
+    settings = WorkerSettings(threads, lease, options.log_level, options.log_format, limits)
+    variables = {"OPENBLAS_NUM_THREADS": threads, "OPWIRE_CACHE_DIR": options.cache_dir}
+    arguments = (name, str(control.fileno()), settings.encode())
+    # uvloop would fork(), and gRPC's fork handlers can crash the child. Popen runs none.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "opwire_server.worker", *arguments],
+        pass_fds=[control.fileno()],
+        env={**os.environ, **{key: str(value) for key, value in variables.items() if value}},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for the front, which drains first.
+    )
 
 
 class WorkerProcess:
@@ -29,15 +50,18 @@ class WorkerProcess:
         self.name = name
         self.active = 0
         self.ready = asyncio.Event()
-        self.usage: dict[str, int] = {}
+        self.usage: dict[str, Any] = {}
         self._options, self._on_change = options, on_change
-        self._unheard = b""
         self._description = ""
         self._finished = self._restarts = 0
-        self._turns = asyncio.Semaphore(_MAX_REQUESTS)
-        self._idle: list[FrontEnd] = []
+        self._is_suspect = False
+        self._turns: dict[tuple[str, bool], Turns] = defaultdict(lambda: Turns(options.limits))
         self._process: subprocess.Popen[bytes] | None = None
         self._supervisor: asyncio.Task[None] | None = None
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.ready.is_set() and not self._is_suspect
 
     async def start(self) -> None:
         """Returns when the worker can take requests, and raises Unavailable if it cannot start."""
@@ -45,71 +69,90 @@ class WorkerProcess:
         self._supervisor = asyncio.create_task(self._supervise())
 
     async def _spawn(self) -> None:
-        self._control, theirs = socket.socketpair()
-        self._control.setblocking(False)
-        self._unheard, threads = b"", self._options.threads
-        arguments = map(str, (self.name, theirs.fileno(), threads or 0, self._options.lease))
-        blas = {"OPENBLAS_NUM_THREADS": str(threads)} if threads else {}
+        ours, theirs = socket.socketpair()
         with theirs:
-            # uvloop would fork(), and gRPC's fork handlers can crash the child. Popen runs none.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "opwire_server.worker", *arguments],
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **blas},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the front, which drains first.
-            )
-        greeting = await self._hear()
+            self._links, self._unheard = LinkPool(ours), b""
+            self._process = _launch(self.name, theirs, self._options)
+        try:
+            greeting = await asyncio.wait_for(self._hear(), _START_WAIT)
+        except TimeoutError:
+            greeting = {"failure": f"it was not ready in {_START_WAIT:g} s"}
         if "description" not in greeting:
             await self._end()
             why = greeting.get("failure") or "it crashed"
             raise Unavailable(f"the {self.name} worker failed to start: {why}")
-        self._description = greeting["description"]
+        self._description, self.usage = greeting["description"], greeting["usage"]
+        self._is_suspect = False
         self.ready.set()
         self._on_change()
+        about = {"worker": self.name, "pid": self._process.pid}
+        log.info("Worker ready", extra={**about, "memory_limit": self.usage["memory_limit_bytes"]})
 
     async def _hear(self) -> dict[str, Any]:
         """What the worker says next on the control socket, or nothing once it has died."""
         while b"\n" not in self._unheard:
             data = b""
             with suppress(ConnectionError):
-                data = await asyncio.get_running_loop().sock_recv(self._control, 4096)
+                data = await asyncio.get_running_loop().sock_recv(self._links.control, 4096)
             if not data:
                 return {}
             self._unheard += data
         line, _, self._unheard = self._unheard.partition(b"\n")
         return dict(json.loads(line))
 
+    async def _heartbeat(self) -> dict[str, Any]:
+        """As `_hear`, but a worker that hangs is killed."""
+        assert self._process
+        silence = Silence(self._process.pid, self._options.limits.hang_timeout)
+        hearing = asyncio.create_task(self._hear())
+        try:
+            while not (await asyncio.wait([hearing], timeout=TICK_SECONDS))[0]:
+                silence.tick()
+                self._suspect(silence.is_suspect)
+                if silence.is_hang:
+                    log.error("Worker hangs. Killing it", extra={"worker": self.name})
+                    self._process.kill()
+                    return {}
+            return hearing.result()
+        finally:
+            if hearing.cancel():
+                await asyncio.wait([hearing])
+
+    def _suspect(self, is_suspect: bool) -> None:
+        if is_suspect != self._is_suspect:
+            self._is_suspect = is_suspect
+            self._on_change()
+
     async def _supervise(self) -> None:
         while True:
-            while usage := await self._hear():
+            while usage := await self._heartbeat():
                 self.usage = usage
+                self._suspect(False)
+                self._links.close_unused()
             self.usage = {}
             self._restarts += 1
             status = await self._end()
-            log.error("The %s worker ended with status %s. Replacing it.", self.name, status)
+            log.error("Worker ended. Replacing it", extra={"worker": self.name, "status": status})
             while not self.ready.is_set():
                 try:
                     await self._spawn()
                 except (Unavailable, OSError) as error:
-                    log.error("%s", error)
+                    log.error("Worker not replaced", extra={"worker": self.name, "error": error})
                     await asyncio.sleep(1)
 
     async def _end(self) -> int | None:
         """Close the control socket, which tells the worker to exit, and collect its status."""
         self.ready.clear()
         self._on_change()
-        while self._idle:
-            self._idle.pop().close()
         if self._process is None:
             return None
-        self._control.close()
-        try:
-            return await asyncio.to_thread(self._process.wait, _EXIT_WAIT)
-        except subprocess.TimeoutExpired:
+        self._links.close()
+        # The second wait ends too: a process that is stuck in a driver must not stop its successor.
+        for _ in range(2):
+            with suppress(subprocess.TimeoutExpired):
+                return await asyncio.to_thread(self._process.wait, _EXIT_WAIT)
             self._process.kill()
-            return await asyncio.to_thread(self._process.wait)
+        return None
 
     async def stop(self) -> None:
         if self._supervisor:
@@ -117,37 +160,28 @@ class WorkerProcess:
             await asyncio.wait([self._supervisor])
         await self._end()
 
-    def _connect(self) -> FrontEnd:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            for end in (ours, theirs):
-                with suppress(OSError):
-                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-            socket.send_fds(self._control, [b"."], [theirs.fileno()])
-        return FrontEnd(ours)
-
     @asynccontextmanager
-    async def connection(self, is_work: bool = True) -> AsyncIterator[FrontEnd]:
+    async def connection(self, user: str, is_work: bool = True) -> AsyncIterator[FrontEnd]:
         """A connection for one request. Leaving by an exception closes it.
 
-        A request that is not work is not counted, and waits for no turn: it may cancel others.
+        A request that is not work is not counted, and waits behind none: it may cancel others.
         """
         link = None
         self.active += is_work
         try:
-            async with self._turns if is_work else nullcontext():
+            async with self._turns[user, is_work]:
                 if not self.ready.is_set():
                     await asyncio.wait_for(self.ready.wait(), _RESTART_WAIT)
-                link = self._idle.pop() if self._idle else self._connect()
-                generation = self._restarts
+                links = self._links
+                link = await links.take()
                 yield link
-                if generation == self._restarts:
-                    self._idle.append(link)
-                    link = None
+                links.put_back(link)
+                link = None
+        except Error:
+            raise
         except OSError:
             raise Unavailable(
-                f"the {self.name} worker died, perhaps for lack of memory, and is being replaced. "
-                "Try again.",
+                f"the {self.name} worker died or hung, and is being replaced. Try again.",
                 "WORKER_LOST",
             ) from None
         finally:
@@ -158,6 +192,8 @@ class WorkerProcess:
 
     def status(self) -> WorkerStatus:
         pid = self._process.pid if self._process else 0
-        counts = (self.active, self._finished, self._restarts)
-        is_ready = self.ready.is_set()
-        return WorkerStatus(self.name, self._description, is_ready, pid, *counts, **self.usage)
+        state = (self.is_healthy, pid, self.active, self._finished, self._restarts)
+        queued = sum(turns.waiting for (_, is_work), turns in self._turns.items() if is_work)
+        return WorkerStatus(
+            self.name, self._description, *state, queued_requests=queued, **self.usage
+        )

@@ -36,12 +36,13 @@ def _choose(requested: Sequence[str], gpus: Gpus) -> list[str]:
 
 
 def _load(worker: WorkerProcess) -> tuple[int, ...]:
-    return not worker.ready.is_set(), worker.active, worker.usage.get("resident_bytes", 0)
+    return not worker.is_healthy, worker.active, worker.usage.get("resident_bytes", 0)
 
 
 class Workers:
     def __init__(self, options: Options) -> None:
-        devices = options.devices  # None is the CPU and every GPU that works.
+        # None is the CPU and every GPU that works.
+        devices = options.devices if "op" in options.services else []
         wants_gpus = devices is None or any(device != "cpu" for device in devices)
         gpus = find_gpus() if wants_gpus else Gpus((), "it was not started with one")
         names = ["cpu", *gpus.names] if devices is None else _choose(devices, gpus)
@@ -50,7 +51,7 @@ class Workers:
         self.changed = asyncio.Event()
         self.all = {
             name: WorkerProcess(name, options, self.changed.set)
-            for name in [*names, *[SHAPES] * options.shapes]
+            for name in [*names, *[SHAPES] * ("shape" in options.services)]
         }
 
     @property
@@ -63,7 +64,7 @@ class Workers:
             list(self.all), await asyncio.gather(*starts, return_exceptions=True)
         ):
             if isinstance(failure, Unavailable) and name in self._optional:
-                log.warning("Serving without %s: %s", name, failure)
+                log.warning("Serving without a GPU", extra={"worker": name, "error": failure})
                 self._why_no_gpu = str(failure)
                 del self.all[name]
             elif failure:
@@ -88,6 +89,14 @@ class Workers:
         why = f": {self._why_no_gpu}" if device != "cpu" and not gpus else ""
         names = " or ".join(worker.name for worker in self.devices)
         raise InvalidArgument(f"the server has no {device}{why}. Use {names}.", "NO_SUCH_DEVICE")
+
+    def for_session(self, device: str) -> WorkerProcess:
+        worker = self.for_device(device)
+        if worker.name != device:
+            raise InvalidArgument(
+                f"a session must name one worker, such as {worker.name}.", "BAD_SESSION"
+            )
+        return worker
 
     def for_shapes(self) -> WorkerProcess:
         if SHAPES not in self.all:

@@ -32,8 +32,9 @@ def is_available():
 def _library(source):
     text = _HEADER + source.replace(source_file("float16.cuh"), "")
     text += "".join(f"\nENTRY({name})" for name in _KERNEL.findall(source))
-    path = cache.directory("emulated") / f"{cache.digest(text, *_FLAGS)}.so"
+    path = cache.directory().with_name("emulated") / f"{cache.digest(text, *_FLAGS)}.so"
     if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{id(text)}")
         command = [COMPILER, *_FLAGS, "-x", "c++", "-", "-o", partial]
         subprocess.run(command, input=text.encode(), check=True)
@@ -73,4 +74,4 @@ class EmulatedGpu(Launcher):
 def compile_for_h100(source):
     from opwire_kernels.cuda import nvrtc
 
-    assert nvrtc.compiled_file(source, 90).read_bytes().startswith(b"\x7fELF")
+    assert nvrtc.compiled(source, 90).startswith(b"\x7fELF")

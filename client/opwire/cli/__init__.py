@@ -6,8 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from opwire._private_server import SERVER_COMMAND
-from opwire.cli import ops, run, shape, status
+from opwire._private_server import server_command
+from opwire.cli import ops, run, sessions, shape, status
 from opwire.cli.arguments import read_item
 from opwire.cli.tables import printable
 from opwire_ops.errors import Error
@@ -35,9 +35,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("--version", action="version", version=f"opwire {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     commands.add_parser("serve", help="Run a server.")
-    for name, module in {"run": run, "shape": shape, "ops": ops, "status": status}.items():
+    for module in (run, shape, ops, status, sessions):
         command = commands.add_parser(
-            name,
+            module.__name__.rpartition(".")[2],
             help=module.DESCRIPTION.partition("\n")[0],
             description=module.DESCRIPTION,
             epilog=module.EPILOG,
@@ -65,7 +65,11 @@ def _drop_output() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words[:1] == ["serve"]:
-        os.execv(sys.executable, [*SERVER_COMMAND, *words[1:]])
+        try:
+            os.execv(sys.executable, [*server_command(), *words[1:]])
+        except Error as error:
+            print(f"opwire serve: {error}", file=sys.stderr)
+            return 1
     parser, commands = _parsers()
     if not words or words[0] not in commands:
         parser.parse_args(words)

@@ -1,12 +1,16 @@
 """Arguments that several commands share."""
 
 import argparse
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opwire._client import connect
+from opwire._client import Client
+from opwire._connection import DEFAULT_TIMEOUT
+from opwire._credentials import Access
+from opwire._private_server import PrivateServer
 from opwire_ops.attributes import Attr
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.op import OPS, find_op
@@ -18,12 +22,35 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def add_server(parser: argparse.ArgumentParser, otherwise: str) -> None:
-    parser.add_argument(
+    group = parser.add_argument_group(
+        "connecting", "Each is also a variable, such as OPWIRE_TOKEN."
+    )
+    group.add_argument(
         "--server",
         metavar="ADDRESS",
         default=os.environ.get("OPWIRE_SERVER") or None,
         help=f"HOST:PORT or unix:PATH (default: $OPWIRE_SERVER, or else {otherwise})",
     )
+    group.add_argument("--token", help="your secret; prefer $OPWIRE_TOKEN, which ps does not show")
+    group.add_argument("--tls", action="store_true", default=None, help="encrypt")
+    group.add_argument("--tls-ca", metavar="FILE", help="encrypt, and trust these authorities")
+    group.add_argument("--tls-server-name", metavar="NAME", help="the name on its certificate")
+    group.add_argument("--client-cert", metavar="FILE", help="your certificate, if it needs one")
+    group.add_argument("--client-key", metavar="FILE", help="that certificate's private key")
+
+
+def connect(
+    options: argparse.Namespace,
+    otherwise: str | Sequence[str] = (),
+    device: str | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> Client:
+    """`otherwise` serves if no server was named: an address, or a private server's flags."""
+    access = Access(*(getattr(options, each.name) for each in dataclasses.fields(Access)))
+    server = options.server or (
+        otherwise if isinstance(otherwise, str) else PrivateServer(otherwise)
+    )
+    return Client(server, device, timeout, access)
 
 
 def add_attrs(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +63,9 @@ def add_attrs(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def find_signature(op: str, server: str | None) -> Signature:
-    if op not in OPS and server:  # It may be newer than we are.
-        with connect(server) as client:
+def find_signature(op: str, options: argparse.Namespace) -> Signature:
+    if op not in OPS and options.server:  # It may be newer than we are.
+        with connect(options) as client:
             for signature in client.ops():
                 if signature.name == op:
                     return signature

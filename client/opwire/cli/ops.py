@@ -2,7 +2,6 @@
 
 import argparse
 
-from opwire._client import connect
 from opwire.cli import arguments
 from opwire.cli.tables import format_table
 from opwire_ops.op import all_signatures, unknown_op
@@ -34,7 +33,7 @@ def _describe(signature: Signature) -> str:
 
 def main(options: argparse.Namespace) -> None:
     if options.server:
-        with connect(options.server) as client:
+        with arguments.connect(options) as client:
             listed = client.ops()
     else:
         listed = all_signatures()

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from opwire._client import connect
+from opwire._client import Client
+from opwire._connection import check_device
 from opwire.cli import arguments, files
 from opwire.cli.progress import TransferBars
 from opwire_ops.dtypes import HostArray
@@ -122,8 +123,15 @@ def _report(outputs: dict[str, HostArray], paths: Sequence[Path]) -> None:
             print(f"{name}: {kinds[name]} -> {path}")
 
 
+def _connect(options: argparse.Namespace) -> Client:
+    if options.device is not None:
+        check_device(options.device)
+    flags = ["--devices=cpu"] * (options.device == "cpu")
+    return arguments.connect(options, flags, options.device, timeout=None)
+
+
 def main(options: argparse.Namespace) -> None:
-    signature = arguments.find_signature(options.op, options.server)
+    signature = arguments.find_signature(options.op, options)
     attrs = arguments.read_attrs(signature, options.attr)
     for path in options.out:
         files.check_writable(path)
@@ -135,7 +143,7 @@ def main(options: argparse.Namespace) -> None:
         inputs += _read_input(word, [each.name for each in declared[len(inputs) :]])
 
     with (
-        connect(options.server, device=options.device, timeout=None) as client,
+        _connect(options) as client,
         TransferBars() as bars,
     ):
         outputs = client.execute(options.op, inputs, attrs, progress=bars)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from opwire._client import Client
 from opwire._onnx_file import opened
-from opwire._private_server import PrivateServer
 from opwire.cli import arguments, inferences
 from opwire_ops.errors import InvalidArgument, quote, suggestion
 from opwire_ops.inference import Rule
@@ -132,7 +131,7 @@ def _is_model(word: str, inputs: Sequence[str]) -> bool:
 
 
 def _connect(options: argparse.Namespace) -> Client:
-    return Client(options.server or PrivateServer(["--services=shape"]), None, None)
+    return arguments.connect(options, ["--services=shape"], timeout=None)
 
 
 def _of_model(options: argparse.Namespace) -> str:
@@ -156,7 +155,7 @@ def _of_op(options: argparse.Namespace) -> str:
             raise InvalidArgument(
                 f"--{flag} is for an ONNX model, and {quote(options.op)} is no file."
             )
-    signature = arguments.find_signature(options.op, options.server)
+    signature = arguments.find_signature(options.op, options)
     attrs = arguments.read_attrs(signature, options.attr)
     inputs = [*map(_read_spec, options.inputs)]
     with _connect(options) as client:

@@ -2,20 +2,22 @@
 
 import argparse
 import dataclasses
-import datetime
 import json
 
-from opwire._client import connect
 from opwire.cli import arguments
-from opwire.cli.tables import format_table
+from opwire.cli.tables import format_duration, format_table, printable
+from opwire_ops.units import format_bytes
 from opwire_protos.addresses import DEFAULT_ADDRESS
+from opwire_protos.descriptions import WorkerStatus
 
-DESCRIPTION = "Show a running server's version and workers."
+DESCRIPTION = "Show a running server's version, workers and limits."
 
 EPILOG = """\
 examples:
   opwire status
   opwire status --server gpu-box:50051 --json"""
+
+_HEADINGS = "worker state pid active queued finished restarts resident memory description"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,20 +25,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def _row(w: WorkerStatus) -> tuple[object, ...]:
+    counts = (w.active_requests, w.queued_requests, w.finished_requests, w.restarts)
+    memory = f"{format_bytes(w.memory_used_bytes)} of {format_bytes(w.memory_limit_bytes)}"
+    sizes = (format_bytes(w.resident_bytes), memory if w.memory_limit_bytes else "")
+    return w.name, "ready" if w.ready else "down", w.pid, *counts, *sizes, w.description
+
+
 def main(options: argparse.Namespace) -> None:
-    with connect(options.server or DEFAULT_ADDRESS) as client:
+    with arguments.connect(options, DEFAULT_ADDRESS) as client:
         status = client.status()
     if options.json:
         print(json.dumps(dataclasses.asdict(status), indent=2))
         return
-    uptime = datetime.timedelta(seconds=round(status.uptime_seconds))
-    print(f"opwire {status.version} at {client.address}, up {uptime}\n")
-    rows: list[tuple[object, ...]] = [
-        ("worker", "state", "pid", "active", "finished", "restarts", "resident", "description")
-    ]
-    for w in status.workers:
-        state = "ready" if w.ready else "starting"
-        counts = (w.active_requests, w.finished_requests, w.restarts)
-        resident = f"{w.resident_bytes / 2**20:.1f} MiB"
-        rows.append((w.name, state, w.pid, *counts, resident, w.description))
-    print(format_table(rows))
+    you = f". You are {printable(status.user)}." if status.user else ""
+    uptime = format_duration(status.uptime_seconds)
+    print(f"opwire {status.version} at {client.address}, up {uptime}{you}\n")
+    print(format_table([_HEADINGS.split(), *map(_row, status.workers)]))
+    if status.limits:
+        print(f"\nlimits:\n{format_table(list(status.limits.items()), '  ')}")

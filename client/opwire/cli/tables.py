@@ -1,5 +1,6 @@
 """Aligned columns for a terminal."""
 
+import datetime
 from collections.abc import Sequence
 
 
@@ -13,3 +14,7 @@ def format_table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
 def printable(text: str) -> str:
     """A model's names can hold anything, including a terminal's control codes."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def format_duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))

@@ -1,7 +1,8 @@
-"""numba, set up to cache on disk and never to reuse stale code."""
+"""numba, set up to use opwire's kernel cache and never to reuse stale code."""
 
 import functools
-import importlib.util
+import logging
+import pickle
 import sys
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import caching, compiler, serialize
 
 from opwire_kernels import cache
 
@@ -17,23 +19,40 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 OPTIONS = {"error_model": "numpy"}  # Division follows IEEE, and loops have no hidden exits.
 _lock = threading.RLock()
+_generated: dict[str, ModuleType] = {}
 
 
 @functools.cache
-def _directory() -> Path:
-    # numba misses edits to a callee in another file, so any edit here starts a new cache.
+def _toolchain() -> str:
+    # A loop's machine code includes its callees, so any edit here starts anew.
     sources = (path.read_text() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return cache.directory(f"cpu-{cache.digest(numba.__version__, *sources)}")
+    return cache.digest(sys.implementation.cache_tag, numba.__version__, *sources)
+
+
+class _Cache(caching.NullCache):  # type: ignore[misc]
+    """numba's own cache cannot be read-only, moved, or pruned while it is in use."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name = f"{function.__module__}.{function.__qualname__}"
+
+    def _key(self, signature: object, codegen: Any) -> str:
+        return cache.digest(_toolchain(), self._name, repr(signature), repr(codegen.magic_tuple()))
+
+    def load_overload(self, signature: object, context: Any) -> Any:
+        context.refresh()
+        stored = cache.read(self._key(signature, context.codegen()))
+        return stored and compiler.CompileResult._rebuild(context, *pickle.loads(stored))
+
+    def save_overload(self, signature: object, result: Any) -> None:
+        assert not result.library.has_dynamic_globals, "its addresses die with this process"
+        cache.write(self._key(signature, result.codegen), serialize.dumps(result._reduce()))
 
 
 def loop(function: F) -> F:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
-    with _lock:
-        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_directory())
-        try:
-            return cast(F, numba.njit(nogil=True, cache=True, **OPTIONS)(function))
-        finally:
-            numba.config.CACHE_DIR = previous
+    dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
+    dispatcher._cache = _Cache(function)
+    return cast(F, dispatcher)
 
 
 def inlined(function: F) -> F:
@@ -41,18 +60,16 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)(function))
 
 
-def load_generated(source: str) -> ModuleType:
-    """Import generated source. numba caches only functions that live in a file."""
+def load_generated(source: str) -> ModuleType | None:
+    """Import generated source, or give None if there are too many: LLVM never frees one."""
     name = f"opwire_generated_{cache.digest(source)}"
     with _lock:
-        if name not in sys.modules:
-            path = _directory() / f"{name}.py"
-            if not path.exists() or path.read_text() != source:
-                cache.write(path, source.encode())
-            spec = importlib.util.spec_from_file_location(name, path)
-            assert spec
-            assert spec.loader
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            sys.modules[name] = module
-        return sys.modules[name]
+        if name not in _generated and len(_generated) < cache.SETTINGS.max_loaded:
+            module = sys.modules[name] = ModuleType(name)  # numba finds its globals by name.
+            exec(compile(source, f"<{name}>", "exec"), vars(module))
+            _generated[name] = module
+            if len(_generated) == cache.SETTINGS.max_loaded:
+                logging.getLogger("opwire.kernels").warning(
+                    "The worker has reached --max-kernels. Further fused loops will run as NumPy."
+                )
+        return _generated.get(name)

@@ -10,6 +10,7 @@ from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.cpu.intrinsics import choose
 from opwire_kernels.cpu.scalar_math import exp, log1p
 from opwire_kernels.device import Array, dtype_of
+from opwire_kernels.interrupts import checkpoint
 from opwire_kernels.ops.ctc import Batch, ctc, skip_weights
 
 _NEVER = -math.inf
@@ -143,6 +144,7 @@ def _(device: CpuDevice, logits: Array, batch: Batch, loss: Array, grad: Array |
 
     def work_through(*_: int) -> None:
         for b in waiting:
+            checkpoint()
             total = _sequence(device, logits, batch, b, grad)
             loss[b] = 0 - total
             if grad is not None:

@@ -1,24 +1,22 @@
 """The CPU, with a pool of threads for routines that release the GIL."""
 
 import importlib
-import math
 import platform
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
 from opwire_kernels.cpu import machine
-from opwire_kernels.device import Array, Device
-from opwire_ops.dtypes import NUMPY
+from opwire_kernels.device import Device
 
 R = TypeVar("R")
 
 # Waking a thread takes about as long as touching this many elements.
 WORK_PER_THREAD = 1 << 17
-_HUGE_PAGE = 2 << 20
 
 
 class CpuDevice(Device):
@@ -40,15 +38,8 @@ class CpuDevice(Device):
         )
         self._pool = ThreadPoolExecutor(max(self.threads - 1, 1), "kernel")
 
-    def empty(self, shape: Sequence[int], dtype: str) -> Array:
-        """Large arrays start on a huge page, so that none of them is left in small ones."""
-        self.check_room(shape, dtype)
-        size = math.prod(shape) * NUMPY[dtype].itemsize
-        if size < 2 * _HUGE_PAGE:
-            return np.empty(shape, NUMPY[dtype])
-        memory = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
-        start = -memory.ctypes.data % _HUGE_PAGE
-        return memory[start : start + size].view(NUMPY[dtype]).reshape(shape)
+    def spare_memory(self) -> int:
+        return machine.spare_memory()
 
     def prefers_tuned(self, work: int, threshold: int) -> bool:
         if work < threshold:
@@ -65,15 +56,18 @@ class CpuDevice(Device):
         """``loop(*part, *args)`` for all `parts` at once."""
         if len(parts) == 1:
             return [loop(*parts[0], *args)]
-        others = [self._pool.submit(loop, *part, *args) for part in parts[1:]]
+        # The context has the meter to charge, and the check for cancellation.
+        others = [self._pool.submit(copy_context().run, loop, *part, *args) for part in parts[1:]]
         try:
             results = [loop(*parts[0], *args)]
-            for part, future in zip(parts[1:], others):
+            for at, part in enumerate(parts[1:]):
                 # A part still queued behind another request's is quicker done here.
-                results.append(loop(*part, *args) if future.cancel() else future.result())
+                results.append(loop(*part, *args) if others[at].cancel() else others[at].result())
             return results
         except BaseException:
-            wait(others)  # They write through raw pointers to memory that is about to be freed.
+            # They write through raw pointers to memory that is about to be freed.
+            wait([future for future in others if not future.cancel()])
+            others.clear()  # Else a cycle through the error would keep that memory charged.
             raise
 
     def spread(self, loop: Callable[..., R], count: int, work: int, *args: Any) -> list[R]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from opwire_kernels.fusion.fuser import Reduction
 from opwire_kernels.fusion.loop import Access, Loop, plan_loop, scalar_arguments
 from opwire_kernels.fusion.program import REDUCTIONS, Fusion, assignments, storage_type
 from opwire_kernels.fusion.reduce import reduce_fusion
+from opwire_kernels.interrupts import checkpoint
 from opwire_ops.dtypes import HostArray
+
+_SLICE = 1 << 25  # Elements between two checks for cancellation.
 
 # Arrays arrive as addresses and strides, so one kernel serves every rank. It divides only to
 # find the start of a plane, and then steps from row to row. Array 0 is the output.
@@ -99,15 +102,21 @@ def emit(fusion: Fusion, accesses: Sequence[Access], reduction: str | None) -> s
     )
 
 
-@functools.cache
+@functools.lru_cache(4096)
 def _compiled(
     fusion: Fusion, accesses: tuple[Access, ...], reduction: str | None = None
-) -> Callable[..., None]:
-    return cast(Callable[..., None], load_generated(emit(fusion, accesses, reduction)).fused)
+) -> Callable[..., None] | None:
+    """The kernel, or None if the plain form has to do."""
+    if "float16" in fusion.dtypes and not CONVERTS_FLOAT16:
+        return None
+    module = load_generated(emit(fusion, accesses, reduction))
+    return functools.partial(_in_slices, module.fused) if module else None
 
 
-def _can_compile(fusion: Fusion) -> bool:
-    return CONVERTS_FLOAT16 or "float16" not in fusion.dtypes
+def _in_slices(kernel: Callable[..., None], start: int, stop: int, *args: Any) -> None:
+    for first in range(start, stop, _SLICE):
+        checkpoint()
+        kernel(first, min(first + _SLICE, stop), *args)
 
 
 def _addresses(*arrays: Array) -> HostArray:
@@ -131,12 +140,14 @@ def _(
     inputs: Sequence[Array],
     scalars: Sequence[HostArray],
 ) -> None:
-    if not (out.size and _can_compile(fusion)):
-        run_fusion.plain(device, out, fusion, inputs, scalars)
+    if not out.size:
         return
     loop = plan_loop(out.shape, out, inputs)
+    if not (kernel := _compiled(fusion, loop.accesses)):
+        run_fusion.plain(device, out, fusion, inputs, scalars)
+        return
     arguments = (_addresses(out, *inputs), *_arguments(loop, fusion, scalars))
-    device.spread(_compiled(fusion, loop.accesses), out.size, _work(out.size, fusion), *arguments)
+    device.spread(kernel, out.size, _work(out.size, fusion), *arguments)
 
 
 @reduce_fusion.tuned("cpu")
@@ -148,10 +159,10 @@ def _(
     inputs: Sequence[Array],
     scalars: Sequence[HostArray],
 ) -> None:
-    if not _can_compile(fusion):
+    loop, count = plan_loop(reduction.shape, out, inputs), math.prod(reduction.shape)
+    if not (kernel := _compiled(fusion, loop.accesses, reduction.op)):
         reduce_fusion.plain(device, out, reduction, fusion, inputs, scalars)
         return
-    loop, count = plan_loop(reduction.shape, out, inputs), math.prod(reduction.shape)
     out[...] = reduction.start
     if loop.strides[0][0]:  # The outermost loop is kept, so threads that split it share no cell.
         inner = count // loop.sizes[0]
@@ -163,7 +174,6 @@ def _(
         ranges = device.split(count, min(_work(count, fusion), count // out.size << 14))
         totals = [out, *(out.copy() for _ in ranges[1:])]
     parts = [(*span, _addresses(total, *inputs)) for span, total in zip(ranges, totals)]
-    kernel = _compiled(fusion, loop.accesses, reduction.op)
     device.each(kernel, parts, *_arguments(loop, fusion, scalars))
     for total in totals:
         if total is not out:

@@ -1,16 +1,31 @@
-"""How much of this machine a process may use. A container's limits count."""
+"""How much of this machine a process may use. A container's or a service's limits count."""
 
 import math
 import os
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def _numbers(*names: str) -> list[int]:
+def _groups(controller: str) -> list[Path]:
+    """The folders of this process's cgroup and of those above it, in both cgroup versions."""
+    try:
+        lines = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
+    except OSError:
+        return []
+    folders = []
+    for _, controllers, path in lines:
+        if not controllers or controller in controllers.split(","):
+            own, root = Path(path.lstrip("/")), _CGROUPS / (controllers and controller)
+            folders += [root / each for each in (own, *own.parents)]
+    return folders
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
     """The numbers in some cgroup files, or none if a file is missing or sets no limit."""
     try:
-        numbers = [int(word) for name in names for word in (_CGROUP / name).read_text().split()]
+        numbers = [int(word) for name in names for word in (folder / name).read_text().split()]
     except (OSError, ValueError):
         return []
     return numbers if min(numbers, default=0) > 0 else []
@@ -19,10 +34,20 @@ def _numbers(*names: str) -> list[int]:
 def usable_cores() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+    for each in _groups("cpu"):
+        quota = _numbers(each, "cpu.max") or _numbers(each, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        cores = min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+    return cores
 
 
 def usable_memory() -> int:
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *_numbers("memory.max"), *_numbers("memory/memory.limit_in_bytes")])
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for each in _groups("memory"):
+        limits += _numbers(each, "memory.max") + _numbers(each, "memory.limit_in_bytes")
+    return min(limits)
+
+
+def spare_memory() -> int:
+    """What is left for tensors, beside the server's processes and the requests on their way."""
+    total = usable_memory()
+    return max(total - total // 8 - (512 << 20), total // 8) >> 20 << 20

@@ -1,4 +1,8 @@
-"""One GPU, through CuPy. Everything runs on the default stream, in order."""
+"""One GPU, through CuPy.
+
+Each meter has its own stream. Its arrays are used on no other, so they need no further ordering,
+and one user's kernels do not queue behind another's.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +11,12 @@ import cupy
 import cupyx
 import numpy as np
 
-from opwire_kernels.cuda import nvrtc
+from opwire_kernels import cache
+from opwire_kernels.cuda import allocator, nvrtc
 from opwire_kernels.cuda.launcher import BLOCK, Launcher
 from opwire_kernels.device import Array, dtype_of
+from opwire_kernels.lru import Lru
+from opwire_kernels.memory.meter import Meter
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
 from opwire_ops.spec import Spec, spec_of
@@ -17,6 +24,7 @@ from opwire_ops.spec import Spec, spec_of
 # Pinned memory crosses the bus about nine times faster. CuPy pools it and never gives it back,
 # so the largest tensors stay pageable.
 _PINNED_BYTES = range(64 << 10, (256 << 20) + 1)
+_LIBRARY_BYTES = 1 << 30  # cuBLAS and loaded kernels take memory outside the pool.
 
 
 class CudaDevice(Launcher):
@@ -24,31 +32,48 @@ class CudaDevice(Launcher):
 
     def __init__(self, index: int) -> None:
         self._gpu = cupy.cuda.Device(index)
-        self.enter_thread()
+        self._gpu.use()
         properties = cupy.cuda.runtime.getDeviceProperties(index)
-        self.memory = int(properties["totalGlobalMem"])
+        free, self.memory = map(int, self._gpu.mem_info)
+        self._spare = max(free - _LIBRARY_BYTES, free // 2) >> 20 << 20
         self.description = f"{properties['name'].decode()}, {self.memory / 2**30:.0f} GiB"
         self._capability = int(self._gpu.compute_capability)
-        self._functions: dict[tuple[str, str], Any] = {}
-        # Make the context and load the compiler now, so that a bad install fails at the start.
-        self._gpu.synchronize()
-        nvrtc.compiled_file("", self._capability)
+        self._functions: Lru[Any] = Lru(cache.SETTINGS.max_loaded, lambda _: 1)
+        self._streams: dict[Meter, Any] = {}
+        self._idle_stream = cupy.cuda.Stream(non_blocking=True)
+        cupy.cuda.set_allocator(allocator.allocate)
+        nvrtc.compiled("", self._capability)  # So that a bad install fails at the start.
 
-    def enter_thread(self) -> None:
+    def spare_memory(self) -> int:
+        return self._spare
+
+    def cap_pool(self, limit: int) -> None:
+        cupy.get_default_memory_pool().set_limit(size=limit)
+
+    def charge(self, memory: Meter, host: Meter) -> None:
         self._gpu.use()
+        if memory not in self._streams:
+            self._streams.setdefault(memory, cupy.cuda.Stream())
+        self._streams[memory].use()
+        allocator.charged.set(memory)
+        host.charge_numpy()
+
+    def meter(self) -> Meter | None:
+        return allocator.charged.get()
 
     def synchronize(self) -> None:
-        self._gpu.synchronize()
+        cupy.cuda.get_current_stream().synchronize()
 
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
     def launch_blocks(self, source: str, name: str, blocks: int, args: Sequence[Any]) -> None:
-        if (source, name) not in self._functions:
+        def load() -> Any:
             module = cupy.cuda.Module()
-            module.load(nvrtc.compiled_file(source, self._capability).read_bytes())
-            self._functions.setdefault((source, name), module.get_function(name))
-        self._functions[source, name]((blocks,), (BLOCK,), tuple(args))
+            module.load(nvrtc.compiled(source, self._capability))
+            return module.get_function(name)
+
+        self._functions.get((source, name), load)((blocks,), (BLOCK,), tuple(args))
 
     def host_buffer(self, spec: Spec) -> HostArray:
         if spec.nbytes not in _PINNED_BYTES:
@@ -59,20 +84,22 @@ class CudaDevice(Launcher):
     def upload(self, array: HostArray) -> Array:
         assert array.flags.c_contiguous
         out = self.empty(array.shape, dtype_of(array))
-        if array.size:  # This waits until the host memory is free to reuse.
-            out.data.copy_from_host(array.ctypes.data, array.nbytes)
+        if array.size:
+            out.data.copy_from_host_async(array.ctypes.data, array.nbytes)
+            self.synchronize()  # The host memory may be reused next.
         return out
 
     def download(self, array: Array) -> HostArray:
         assert array.flags.c_contiguous
         out = self.host_buffer(spec_of(array))
         if array.size:
-            array.data.copy_to_host(out.ctypes.data, out.nbytes)
+            array.data.copy_to_host_async(out.ctypes.data, out.nbytes)
+            self.synchronize()
         return out
 
     def is_broken(self) -> bool:
         try:
-            self._gpu.synchronize()
+            self._idle_stream.synchronize()  # It waits for nothing, but a sticky error shows.
         except cupy.cuda.runtime.CUDARuntimeError:
             return True
         return False

@@ -89,7 +89,7 @@ def _locate(axes: range, outermost: int, pointer: str, walked: Sequence[int]) ->
     return lines
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def emit_map(fusion: Fusion, accesses: tuple[Access, ...], rank: int, width: int) -> str:
     walked, load, body = _walked(accesses, 0), [], []
     for n in range(1, len(accesses)):
@@ -111,7 +111,7 @@ def emit_map(fusion: Fusion, accesses: tuple[Access, ...], rank: int, width: int
     return with_prelude(source)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def emit_reduce(
     fusion: Fusion, op: str, accesses: tuple[Access, ...], kept: int, rank: int, lanes: int
 ) -> str:

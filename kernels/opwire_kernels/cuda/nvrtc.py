@@ -3,8 +3,6 @@
 CuPy's own compiler is bypassed because it always flushes float32 subnormals to zero.
 """
 
-from pathlib import Path
-
 from cupy.cuda import nvrtc
 
 from opwire_kernels import cache
@@ -29,10 +27,9 @@ def compile_source(source: str, capability: int) -> bytes:
         nvrtc.destroyProgram(program)
 
 
-def compiled_file(source: str, capability: int) -> Path:
+def compiled(source: str, capability: int) -> bytes:
     """`compile_source`, cached on disk."""
     key = cache.digest(source, str(capability), str(nvrtc.getVersion()), *_OPTIONS)
-    path = cache.directory("cuda") / f"{key}.bin"
-    if not path.exists():
-        cache.write(path, compile_source(source, capability))
-    return path
+    if (code := cache.read(key)) is None:
+        cache.write(key, code := compile_source(source, capability))
+    return code

@@ -35,7 +35,7 @@ def run_step(device: Device, step: FusedStep, inputs: Sequence[Array]) -> Array:
         out = device.empty(spec.sizes, spec.dtype)
         run_fusion(device, out, step.fusion, inputs, step.scalars)
         return out
-    # The terms take no memory, but a kernel cannot be cancelled, so their number is bounded too.
+    # The terms take no memory, but a GPU's kernel cannot be cancelled, so their number is bounded.
     device.check_room(reduction.shape, "bool")
     totals = device.empty(reduction.kept, dtypes.name_of(reduction.start.dtype))
     if all(reduction.shape):

@@ -10,6 +10,7 @@ import numpy as np
 
 from opwire_kernels.device import Array, Device, dtype_of
 from opwire_kernels.fusion.evaluate import cast, contiguous
+from opwire_kernels.interrupts import checkpoint
 from opwire_kernels.kernel import Call, kernel
 from opwire_kernels.ops.indices import check_labels, first_outside, on_host, refuse_index
 from opwire_ops import catalog
@@ -40,6 +41,7 @@ def viterbi_decode(
 
     best = emitted[:, 0] + (moves[-1] if include_bos_eos_tag else 0)
     for t in range(1, longest):
+        checkpoint()
         arrivals = best[:, :, None] + moves
         origins[t] = arrivals.argmax(1)
         best = xp.where(is_live[t][:, None], arrivals.max(1) + emitted[:, t], best)
@@ -48,6 +50,7 @@ def viterbi_decode(
     scores, tag, rows = best.max(1), best.argmax(1), xp.arange(batch)
     is_possible = scores != -np.inf  # Else every path ties.
     for t in reversed(range(longest)):
+        checkpoint()
         path[:, t] = xp.where(is_live[t] & is_possible, tag, 0)
         if t:
             tag = xp.where(is_live[t], origins[t][rows, tag], tag)
@@ -90,6 +93,7 @@ def _lattice(device: Device, input: Array, *integers: Array, blank: int) -> _Lat
 
     arrivals[0] = xp.where(u == 0, 0.0, -np.inf)
     for d in range(1, len(arrivals)):
+        checkpoint()
         arrivals[d] = arrivals[d - 1] + blanks[d - 1]
         if slots > 1:
             by_label = (arrivals[d - 1] + labels[d - 1])[:, :-1]
@@ -121,6 +125,7 @@ def warprnnt_grad(
     # Going backwards, each step's weight takes in that of all the ways from it to the end.
     onward = xp.where(is_end[-1], 0.0, -np.inf)
     for d in reversed(range(len(arrivals) - 1)):
+        checkpoint()
         blanks[d] += onward
         labels[d, :, :-1] += onward[:, 1:]
         onward = xp.where(is_end[d], 0.0, xp.logaddexp(blanks[d], labels[d]))

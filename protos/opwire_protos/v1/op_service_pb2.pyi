@@ -444,20 +444,60 @@ class GetStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DEVICE_FIELD_NUMBER: _builtins.int
+    PROTOCOLS_FIELD_NUMBER: _builtins.int
+    CLIENT_VERSION_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """If set, the call fails unless requests for this device can be served."""
+    client_version: _builtins.str
+    """The client's version, for messages."""
+    @_builtins.property
+    def protocols(self) -> Global___Protocols:
+        """If set, the call fails unless the server speaks one of these protocols."""
+
     def __init__(
         self,
         *,
         device: _builtins.str = ...,
+        protocols: Global___Protocols | None = ...,
+        client_version: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["protocols", b"protocols"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_version", b"client_version", "device", b"device", "protocols", b"protocols"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
+
+@_typing.final
+class Protocols(_message.Message):
+    """A range of protocol numbers. The number grows when an RPC is added.
+
+    1 has Execute, Run, RenewSession, ListOps, GetStatus and ShapeService.
+    2 adds ListSessions and EndSession.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OLDEST_FIELD_NUMBER: _builtins.int
+    NEWEST_FIELD_NUMBER: _builtins.int
+    oldest: _builtins.int
+    """The oldest that a side can work with."""
+    newest: _builtins.int
+    """The newest that it knows."""
+    def __init__(
+        self,
+        *,
+        oldest: _builtins.int = ...,
+        newest: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["newest", b"newest", "oldest", b"oldest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Protocols: _TypeAlias = Protocols  # noqa: Y015
 
 @_typing.final
 class GetStatusResponse(_message.Message):
@@ -465,19 +505,55 @@ class GetStatusResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LimitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    PROTOCOLS_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The opwire version that it runs."""
     uptime_seconds: _builtins.float
     """The time since it started."""
     device: _builtins.str
     """The worker that would get a request for the asked device now. Empty if it runs no ops."""
+    instance: _builtins.str
+    """A random name that changes when it restarts."""
+    user: _builtins.str
+    """Who it takes the caller for."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
         """Its worker processes."""
+
+    @_builtins.property
+    def protocols(self) -> Global___Protocols:
+        """What it speaks. If this is absent, protocol 1."""
+
+    @_builtins.property
+    def limits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Its limits in words, by the flags that set them."""
 
     def __init__(
         self,
@@ -486,10 +562,14 @@ class GetStatusResponse(_message.Message):
         uptime_seconds: _builtins.float = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         device: _builtins.str = ...,
+        protocols: Global___Protocols | None = ...,
+        instance: _builtins.str = ...,
+        user: _builtins.str = ...,
+        limits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["protocols", b"protocols"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "uptime_seconds", b"uptime_seconds", "version", b"version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "instance", b"instance", "limits", b"limits", "protocols", b"protocols", "uptime_seconds", b"uptime_seconds", "user", b"user", "version", b"version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -512,12 +592,16 @@ class WorkerStatus(_message.Message):
     ARRAYS_FIELD_NUMBER: _builtins.int
     RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
     CACHED_PLANS_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _builtins.int
+    QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
+    COMPILES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its device, such as "cpu" or "cuda:0", or "shapes" for the one that infers shapes."""
     description: _builtins.str
     """Its hardware, in words."""
     ready: _builtins.bool
-    """False while it starts or is being replaced."""
+    """False while it starts, does not respond, or is being replaced."""
     pid: _builtins.int
     """Its process id on the server's machine."""
     active_requests: _builtins.int
@@ -534,6 +618,14 @@ class WorkerStatus(_message.Message):
     """The bytes of their tensors."""
     cached_plans: _builtins.int
     """The plans that it has cached."""
+    memory_used_bytes: _builtins.int
+    """The bytes that count against its memory limit: resident tensors, and running requests."""
+    memory_limit_bytes: _builtins.int
+    """That limit."""
+    queued_requests: _builtins.int
+    """Those of `active_requests` that wait for a turn."""
+    compiles: _builtins.int
+    """The kernels that it has compiled since it last started."""
     def __init__(
         self,
         *,
@@ -548,10 +640,14 @@ class WorkerStatus(_message.Message):
         arrays: _builtins.int = ...,
         resident_bytes: _builtins.int = ...,
         cached_plans: _builtins.int = ...,
+        memory_used_bytes: _builtins.int = ...,
+        memory_limit_bytes: _builtins.int = ...,
+        queued_requests: _builtins.int = ...,
+        compiles: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "arrays", b"arrays", "cached_plans", b"cached_plans", "description", b"description", "finished_requests", b"finished_requests", "name", b"name", "pid", b"pid", "ready", b"ready", "resident_bytes", b"resident_bytes", "restarts", b"restarts", "sessions", b"sessions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "arrays", b"arrays", "cached_plans", b"cached_plans", "compiles", b"compiles", "description", b"description", "finished_requests", b"finished_requests", "memory_limit_bytes", b"memory_limit_bytes", "memory_used_bytes", b"memory_used_bytes", "name", b"name", "pid", b"pid", "queued_requests", b"queued_requests", "ready", b"ready", "resident_bytes", b"resident_bytes", "restarts", b"restarts", "sessions", b"sessions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

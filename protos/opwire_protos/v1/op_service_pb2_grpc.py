@@ -31,6 +31,9 @@ class OpServiceStub:
 
     A failed call has a google.rpc.Status in its trailers. That holds a google.rpc.ErrorInfo with
     the domain "opwire", a stable reason, and the node at fault, if any, under the key "node".
+    Under "request_id" is the name that the call has in the server's log.
+
+    A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
     """
 
     def __init__(self, channel):
@@ -54,6 +57,16 @@ class OpServiceStub:
                 request_serializer=opwire_dot_v1_dot_session__pb2.RenewSessionRequest.SerializeToString,
                 response_deserializer=opwire_dot_v1_dot_session__pb2.RenewSessionResponse.FromString,
                 _registered_method=True)
+        self.ListSessions = channel.unary_unary(
+                '/opwire.v1.OpService/ListSessions',
+                request_serializer=opwire_dot_v1_dot_session__pb2.ListSessionsRequest.SerializeToString,
+                response_deserializer=opwire_dot_v1_dot_session__pb2.ListSessionsResponse.FromString,
+                _registered_method=True)
+        self.EndSession = channel.unary_unary(
+                '/opwire.v1.OpService/EndSession',
+                request_serializer=opwire_dot_v1_dot_session__pb2.EndSessionRequest.SerializeToString,
+                response_deserializer=opwire_dot_v1_dot_session__pb2.EndSessionResponse.FromString,
+                _registered_method=True)
         self.ListOps = channel.unary_unary(
                 '/opwire.v1.OpService/ListOps',
                 request_serializer=opwire_dot_v1_dot_op__service__pb2.ListOpsRequest.SerializeToString,
@@ -71,6 +84,9 @@ class OpServiceServicer:
 
     A failed call has a google.rpc.Status in its trailers. That holds a google.rpc.ErrorInfo with
     the domain "opwire", a stable reason, and the node at fault, if any, under the key "node".
+    Under "request_id" is the name that the call has in the server's log.
+
+    A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
     """
 
     def Execute(self, request, context):
@@ -91,6 +107,20 @@ class OpServiceServicer:
 
     def RenewSession(self, request, context):
         """Keeps a session alive, releases handles, or ends it. Its work goes through Run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSessions(self, request, context):
+        """Lists the caller's sessions, or for an administrator, everyone's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndSession(self, request, context):
+        """Ends a session that ListSessions shows: frees its tensors and cancels its requests.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +158,16 @@ def add_OpServiceServicer_to_server(servicer, server):
                     request_deserializer=opwire_dot_v1_dot_session__pb2.RenewSessionRequest.FromString,
                     response_serializer=opwire_dot_v1_dot_session__pb2.RenewSessionResponse.SerializeToString,
             ),
+            'ListSessions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSessions,
+                    request_deserializer=opwire_dot_v1_dot_session__pb2.ListSessionsRequest.FromString,
+                    response_serializer=opwire_dot_v1_dot_session__pb2.ListSessionsResponse.SerializeToString,
+            ),
+            'EndSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndSession,
+                    request_deserializer=opwire_dot_v1_dot_session__pb2.EndSessionRequest.FromString,
+                    response_serializer=opwire_dot_v1_dot_session__pb2.EndSessionResponse.SerializeToString,
+            ),
             'ListOps': grpc.unary_unary_rpc_method_handler(
                     servicer.ListOps,
                     request_deserializer=opwire_dot_v1_dot_op__service__pb2.ListOpsRequest.FromString,
@@ -151,6 +191,9 @@ class OpService:
 
     A failed call has a google.rpc.Status in its trailers. That holds a google.rpc.ErrorInfo with
     the domain "opwire", a stable reason, and the node at fault, if any, under the key "node".
+    Under "request_id" is the name that the call has in the server's log.
+
+    A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
     """
 
     @staticmethod
@@ -224,6 +267,60 @@ class OpService:
             '/opwire.v1.OpService/RenewSession',
             opwire_dot_v1_dot_session__pb2.RenewSessionRequest.SerializeToString,
             opwire_dot_v1_dot_session__pb2.RenewSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSessions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opwire.v1.OpService/ListSessions',
+            opwire_dot_v1_dot_session__pb2.ListSessionsRequest.SerializeToString,
+            opwire_dot_v1_dot_session__pb2.ListSessionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opwire.v1.OpService/EndSession',
+            opwire_dot_v1_dot_session__pb2.EndSessionRequest.SerializeToString,
+            opwire_dot_v1_dot_session__pb2.EndSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -32,6 +32,9 @@ class OpServiceStub:
 
     A failed call has a google.rpc.Status in its trailers. That holds a google.rpc.ErrorInfo with
     the domain "opwire", a stable reason, and the node at fault, if any, under the key "node".
+    Under "request_id" is the name that the call has in the server's log.
+
+    A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
     """
 
     @_typing.overload
@@ -47,6 +50,10 @@ class OpServiceStub:
     """
     RenewSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.RenewSessionRequest, _session_pb2.RenewSessionResponse]
     """Keeps a session alive, releases handles, or ends it. Its work goes through Run."""
+    ListSessions: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListSessionsRequest, _session_pb2.ListSessionsResponse]
+    """Lists the caller's sessions, or for an administrator, everyone's."""
+    EndSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.EndSessionRequest, _session_pb2.EndSessionResponse]
+    """Ends a session that ListSessions shows: frees its tensors and cancels its requests."""
     ListOps: _grpc.UnaryUnaryMultiCallable[_op_service_pb2.ListOpsRequest, _op_service_pb2.ListOpsResponse]
     """Describes the ops that this server has."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_op_service_pb2.GetStatusRequest, _op_service_pb2.GetStatusResponse]
@@ -58,6 +65,9 @@ class OpServiceAsyncStub(OpServiceStub):
 
     A failed call has a google.rpc.Status in its trailers. That holds a google.rpc.ErrorInfo with
     the domain "opwire", a stable reason, and the node at fault, if any, under the key "node".
+    Under "request_id" is the name that the call has in the server's log.
+
+    A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -70,6 +80,10 @@ class OpServiceAsyncStub(OpServiceStub):
     """
     RenewSession: _aio.UnaryUnaryMultiCallable[_session_pb2.RenewSessionRequest, _session_pb2.RenewSessionResponse]  # type: ignore[assignment]
     """Keeps a session alive, releases handles, or ends it. Its work goes through Run."""
+    ListSessions: _aio.UnaryUnaryMultiCallable[_session_pb2.ListSessionsRequest, _session_pb2.ListSessionsResponse]  # type: ignore[assignment]
+    """Lists the caller's sessions, or for an administrator, everyone's."""
+    EndSession: _aio.UnaryUnaryMultiCallable[_session_pb2.EndSessionRequest, _session_pb2.EndSessionResponse]  # type: ignore[assignment]
+    """Ends a session that ListSessions shows: frees its tensors and cancels its requests."""
     ListOps: _aio.UnaryUnaryMultiCallable[_op_service_pb2.ListOpsRequest, _op_service_pb2.ListOpsResponse]  # type: ignore[assignment]
     """Describes the ops that this server has."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_op_service_pb2.GetStatusRequest, _op_service_pb2.GetStatusResponse]  # type: ignore[assignment]
@@ -80,6 +94,9 @@ class OpServiceServicer(metaclass=_abc_1.ABCMeta):
 
     A failed call has a google.rpc.Status in its trailers. That holds a google.rpc.ErrorInfo with
     the domain "opwire", a stable reason, and the node at fault, if any, under the key "node".
+    Under "request_id" is the name that the call has in the server's log.
+
+    A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
     """
 
     @_abc_1.abstractmethod
@@ -108,6 +125,22 @@ class OpServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.RenewSessionResponse, _abc.Awaitable[_session_pb2.RenewSessionResponse]]:
         """Keeps a session alive, releases handles, or ends it. Its work goes through Run."""
+
+    @_abc_1.abstractmethod
+    def ListSessions(
+        self,
+        request: _session_pb2.ListSessionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.ListSessionsResponse, _abc.Awaitable[_session_pb2.ListSessionsResponse]]:
+        """Lists the caller's sessions, or for an administrator, everyone's."""
+
+    @_abc_1.abstractmethod
+    def EndSession(
+        self,
+        request: _session_pb2.EndSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.EndSessionResponse, _abc.Awaitable[_session_pb2.EndSessionResponse]]:
+        """Ends a session that ListSessions shows: frees its tensors and cancels its requests."""
 
     @_abc_1.abstractmethod
     def ListOps(

@@ -33,7 +33,9 @@ class SessionRef(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
-    """16 to 64 random bytes. Whoever knows them can use the session."""
+    """16 to 64 random bytes. Each user has ids of their own. Without users, whoever knows them
+    can use the session.
+    """
     device: _builtins.str
     """The worker that it lives on: GetStatusResponse.device, and not "cuda" or empty."""
     @_builtins.property
@@ -95,8 +97,9 @@ Global___GraphCall: _TypeAlias = GraphCall  # noqa: Y015
 class EvaluateRequest(_message.Message):
     """Uploads, computes and fetches in one round trip.
 
-    The work goes on if the connection drops. Sent again with the same `request_id`, the request
-    waits for that work or finds it done, and only fetches. Release the id once the reply has come.
+    The work goes on if the connection drops, until the call's deadline or the session's end. Sent
+    again with the same `request_id`, the request waits for that work or finds it done, and only
+    fetches. Release the id once the reply has come.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -304,3 +307,144 @@ class RenewSessionResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RenewSessionResponse: _TypeAlias = RenewSessionResponse  # noqa: Y015
+
+@_typing.final
+class ListSessionsRequest(_message.Message):
+    """Asks for the sessions that the caller may see."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListSessionsRequest: _TypeAlias = ListSessionsRequest  # noqa: Y015
+
+@_typing.final
+class ListSessionsResponse(_message.Message):
+    """Those sessions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sessions(self) -> _containers.RepeatedCompositeFieldContainer[Global___SessionStatus]:
+        """By worker, the oldest first."""
+
+    def __init__(
+        self,
+        *,
+        sessions: _abc.Iterable[Global___SessionStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sessions", b"sessions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListSessionsResponse: _TypeAlias = ListSessionsResponse  # noqa: Y015
+
+@_typing.final
+class SessionStatus(_message.Message):
+    """One session."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
+    ARRAYS_FIELD_NUMBER: _builtins.int
+    RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
+    ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
+    AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What EndSession calls it. This is not its id, and gives no access to its tensors."""
+    user: _builtins.str
+    """Its owner."""
+    device: _builtins.str
+    """Its worker."""
+    peer: _builtins.str
+    """The address that its last message came from."""
+    arrays: _builtins.int
+    """The handles that it holds."""
+    resident_bytes: _builtins.int
+    """The bytes of their tensors."""
+    active_requests: _builtins.int
+    """The requests that it has now."""
+    age_seconds: _builtins.float
+    """The time since it began."""
+    idle_seconds: _builtins.float
+    """The time since it last had work. Renewing its lease is no work."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        user: _builtins.str = ...,
+        device: _builtins.str = ...,
+        peer: _builtins.str = ...,
+        arrays: _builtins.int = ...,
+        resident_bytes: _builtins.int = ...,
+        active_requests: _builtins.int = ...,
+        age_seconds: _builtins.float = ...,
+        idle_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "age_seconds", b"age_seconds", "arrays", b"arrays", "device", b"device", "idle_seconds", b"idle_seconds", "name", b"name", "peer", b"peer", "resident_bytes", b"resident_bytes", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionStatus: _TypeAlias = SessionStatus  # noqa: Y015
+
+@_typing.final
+class EndSessionRequest(_message.Message):
+    """Ends one session. Its client goes on with an empty one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """From SessionStatus."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndSessionRequest: _TypeAlias = EndSessionRequest  # noqa: Y015
+
+@_typing.final
+class EndSessionResponse(_message.Message):
+    """What was ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def session(self) -> Global___SessionStatus:
+        """The session, just before its end."""
+
+    def __init__(
+        self,
+        *,
+        session: Global___SessionStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndSessionResponse: _TypeAlias = EndSessionResponse  # noqa: Y015

@@ -1,0 +1,50 @@
+"""What each user has on one worker: a meter for memory, and a count of running requests."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opwire_kernels.cpu import machine
+from opwire_kernels.device import Device
+from opwire_kernels.memory.meter import Meter
+from opwire_server.admission import too_many
+from opwire_server.limits import Limits
+
+
+class Accounts:
+    def __init__(self, name: str, device: Device, limits: Limits) -> None:
+        asked = limits.memory_limit
+        limit = asked if asked and asked <= device.memory else device.spare_memory()
+        device.cap_pool(limit)
+        self.worker = Meter(limit, f"the {name} worker's memory limit (--memory-limit)")
+        self._host = Meter(machine.spare_memory(), f"the host's memory for the {name} worker")
+        self._name, self._device, self._limits = name, device, limits
+        self._meters: dict[str, Meter] = {}
+        self._running: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def meter(self, user: str) -> Meter:
+        if user not in self._meters:
+            name = f"a user's memory limit on {self._name} (--user-memory-limit)"
+            self._meters.setdefault(user, Meter(self._limits.user_memory_limit, name, self.worker))
+        return self._meters[user]
+
+    def host_meter(self, user: str) -> Meter:
+        return self.meter(user) if self._device.kind == "cpu" else self._host
+
+    @contextmanager
+    def working_for(self, user: str) -> Iterator[None]:
+        """Charge this thread's allocations to `user`."""
+        with self._lock:
+            # The front keeps to the limit, but cannot count work that goes on after its call.
+            if self._running[user] >= 2 * self._limits.max_running:
+                what = "running requests, and on those whose calls were dropped,"
+                raise too_many(what, self._limits.max_running, "--max-running")
+            self._running[user] += 1
+        try:
+            self._device.charge(self.meter(user), self.host_meter(user))
+            yield
+        finally:
+            with self._lock:
+                self._running[user] -= 1

@@ -1,0 +1,66 @@
+"""What each user may have in the front at once. Users share none of it, so none starves another."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opwire_ops.errors import ResourceExhausted
+from opwire_ops.units import format_bytes
+from opwire_server.limits import Limits
+
+
+def too_many(what: str, limit: object, flag: str) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"the limit on a user's {what} is {limit} ({flag}). Try again when some have ended.",
+        "TOO_MANY_REQUESTS",
+    )
+
+
+class Turns:
+    """One user's requests on one worker: so many run, so many wait, and the rest are refused."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.waiting = 0
+        self._limits, self._free = limits, asyncio.Semaphore(limits.max_running)
+
+    async def __aenter__(self) -> None:
+        running, queued = self._limits.max_running, self._limits.max_queued
+        if self._free.locked() and self.waiting >= queued:
+            limit = f"{running} running and {queued} waiting"
+            raise too_many("requests on a worker", limit, "--max-running, --max-queued")
+        self.waiting += 1
+        try:
+            await self._free.acquire()
+        finally:
+            self.waiting -= 1
+
+    async def __aexit__(self, *_: object) -> None:
+        self._free.release()
+
+
+class Admission:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.calls: Counter[str] = Counter()
+        self.buffered: Counter[str] = Counter()
+
+    @contextmanager
+    def call(self, user: str) -> Iterator[None]:
+        if self.calls[user] >= self._limits.max_calls:
+            raise too_many("open calls", self._limits.max_calls, "--max-calls")
+        self.calls[user] += 1
+        try:
+            yield
+        finally:
+            self.calls[user] -= 1
+
+    def hold(self, user: str, size: int) -> None:
+        """Count a message. Small ones always pass, so that leases and cancellations do."""
+        if size > 4096 and self.buffered[user] + size > self._limits.max_buffered:
+            limit = format_bytes(self._limits.max_buffered)
+            raise too_many("unfinished requests' messages", limit, "--max-buffered")
+        self.buffered[user] += size
+
+    def release(self, user: str, size: int) -> None:
+        self.buffered[user] -= size

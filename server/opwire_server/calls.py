@@ -1,0 +1,184 @@
+"""What every RPC goes through: its caller's check, limits, a request id, the log and metrics."""
+
+import asyncio
+import logging
+import math
+import os
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import unquote
+
+import grpc
+
+from opwire_ops.errors import DeadlineExceeded, Error, InvalidArgument, Unauthenticated
+from opwire_protos.errors import DETAILS_KEY, code_of, encode_error, shortened_message
+from opwire_server.access import Access
+from opwire_server.admission import Admission
+from opwire_server.limits import Limits
+from opwire_server.link import Caller
+
+log = logging.getLogger("opwire.front")
+
+R = TypeVar("R")
+Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+Recorder: TypeAlias = Callable[[str, str, str, float], None]  # Method, code, reason, seconds.
+
+_STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_CLIENTS_ID = re.compile(r"[\w.-]{1,64}", re.A)
+
+
+@dataclass
+class Gate:
+    """What all calls share."""
+
+    access: Access
+    admission: Admission
+    limits: Limits
+    record: Recorder | None = None
+
+    def unary(self, method: str, answer: Callable[["Call", bytes], Awaitable[bytes]]) -> Any:
+        """To gRPC its request is a stream, so that none is read before its caller is let in."""
+
+        async def serve(call: Call) -> bytes:
+            if (message := await call.read_in_time()) is None:
+                raise InvalidArgument("the call has no request message.", "BAD_MESSAGE")
+            async with call.request(message):
+                return await answer(call, message)
+
+        return grpc.stream_unary_rpc_method_handler(self._handler(method, serve))
+
+    def stream(self, method: str, serve: Callable[["Call"], Awaitable[None]]) -> Any:
+        return grpc.stream_stream_rpc_method_handler(self._handler(method, serve))
+
+    def _handler(self, method: str, serve: Callable[["Call"], Awaitable[R]]) -> Any:
+        async def handle(_: object, context: Context) -> R:
+            call = Call(self, method, context)
+            try:
+                call.authenticate()
+                with self.admission.call(call.user):
+                    return await serve(call)
+            except Error as error:
+                status = encode_error(call.failed(error))
+            except Exception:
+                log.exception("A request failed unexpectedly", extra={"request_id": call.id})
+                status = encode_error(call.failed(Error("a bug in opwire. See the server's log.")))
+            details = ((DETAILS_KEY, status.SerializeToString()),)
+            return await context.abort(_STATUS_CODES[status.code], status.message, details)
+
+        return handle
+
+
+class Call:
+    """One RPC. A stream carries several requests, one after another."""
+
+    def __init__(self, gate: Gate, method: str, context: Context) -> None:
+        self.user = self.worker = ""
+        self.context, self._gate, self._method = context, gate, method
+        self._peer = unquote(context.peer()).removeprefix("ipv4:").removeprefix("ipv6:")
+        given = dict(context.invocation_metadata() or ()).get("x-request-id", "")
+        self._stem = given if _CLIENTS_ID.fullmatch(str(given)) else os.urandom(6).hex()
+        self._count, self._began, self._edition = 1, time.monotonic(), gate.access.edition
+        remaining = context.time_remaining()
+        self._call_deadline = math.inf if remaining is None else self._began + remaining
+        self._deadline = self._call_deadline
+
+    @property
+    def id(self) -> str:
+        return f"{self._stem!s}-{self._count}"
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.user, self.id, self._peer, self._deadline)
+
+    @property
+    def is_admin(self) -> bool:
+        return self._gate.access.is_admin(self.user)
+
+    def authenticate(self) -> None:
+        self._edition = self._gate.access.edition
+        user = self._gate.access.identify(self.context)
+        if self.user not in ("", user):
+            raise Unauthenticated("the token now belongs to another user. Connect again.")
+        self.user = user
+
+    async def read(self) -> bytes | None:
+        message = await self.context.read()
+        return message if isinstance(message, bytes) else None
+
+    async def read_in_time(self) -> bytes | None:
+        return await self._in_time(self.read(), "sent")
+
+    async def write_in_time(self, message: bytes) -> None:
+        await self._in_time(self.context.write(message), "took")
+
+    async def _in_time(self, transfer: Awaitable[R], verb: str) -> R:
+        seconds = self._gate.limits.transfer_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                return await transfer
+        except TimeoutError:
+            raise DeadlineExceeded(
+                f"the client {verb} no message for {seconds:g} s, which is the limit on a pause "
+                "in a transfer (--transfer-timeout).",
+                "TRANSFER_STALLED",
+            ) from None
+        except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The client has gone.
+            raise asyncio.CancelledError from None
+
+    @asynccontextmanager
+    async def request(self, message: bytes) -> AsyncIterator[None]:
+        """The life of one request. An Error ends the call, which reports it."""
+        gate, self._began, self.worker = self._gate, time.monotonic(), ""
+        if self._edition is not gate.access.edition:
+            self.authenticate()
+        gate.admission.hold(self.user, len(message))
+        try:
+            if seconds := gate.limits.request_timeout:
+                async with self._limited_to(seconds):
+                    yield
+            else:
+                yield
+        except asyncio.CancelledError:
+            code = "DEADLINE_EXCEEDED" if time.monotonic() > self._deadline - 0.05 else "CANCELLED"
+            self._finish(code, code)
+            raise
+        finally:
+            gate.admission.release(self.user, len(message))
+        self._finish("OK")
+
+    @asynccontextmanager
+    async def _limited_to(self, seconds: float) -> AsyncIterator[None]:
+        own_deadline = self._began + seconds
+        self._deadline = min(self._call_deadline, own_deadline)
+        try:
+            async with asyncio.timeout(seconds) as timer:
+                yield
+        except TimeoutError:  # The worker may have noticed first.
+            if not timer.expired() and time.monotonic() < own_deadline:
+                raise
+            raise DeadlineExceeded(
+                f"the limit on a request's time is {seconds:g} s (--request-timeout)."
+            ) from None
+
+    def failed(self, error: Error) -> Error:
+        error.request_id = self.id
+        if error.reason != "SHUTTING_DOWN":  # That ends a stream between two requests.
+            self._finish(_STATUS_CODES[code_of(error)].name, error.reason, shortened_message(error))
+        return error
+
+    def _finish(self, code: str, reason: str = "", error: str = "") -> None:
+        seconds = time.monotonic() - self._began
+        if self._gate.record:
+            self._gate.record(self._method, code, reason, seconds)
+        if log.isEnabledFor(level := logging.INFO if reason else logging.DEBUG):
+            about = {"request_id": self.id, "user": self.user, "peer": self._peer}
+            about |= {"method": self._method, "worker": self.worker, "code": code}
+            about |= {"reason": reason, "error": error}
+            fields = {name: value for name, value in about.items() if value}
+            message = "Request failed" if reason else "Request done"
+            log.log(level, message, extra={**fields, "seconds": round(seconds, 6)})
+        self._count += 1

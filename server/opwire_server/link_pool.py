@@ -1,0 +1,65 @@
+"""The front's connections to one worker process. Each holds one of its threads."""
+
+import asyncio
+import errno
+import socket
+import time
+from collections import deque
+from contextlib import suppress
+
+from opwire_ops.errors import ResourceExhausted
+from opwire_server.link import Disconnected, FrontEnd
+
+_SOCKET_BUFFER = 2 << 20
+_UNUSED_SECONDS = 3.0
+
+
+class LinkPool:
+    def __init__(self, control: socket.socket) -> None:
+        control.setblocking(False)
+        self.control = control
+        self._idle: deque[tuple[FrontEnd, float]] = deque()
+        self._is_closed = False
+
+    async def take(self) -> FrontEnd:
+        if self._idle:
+            return self._idle.pop()[0]
+        while not self._is_closed:
+            try:
+                return self._connect()
+            except BlockingIOError:  # The worker is behind with a burst of them.
+                await asyncio.sleep(0.01)
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS):
+                    raise
+                raise ResourceExhausted(
+                    "the server has reached its limit on open files (ulimit -n). Try again.",
+                    "TOO_MANY_REQUESTS",
+                ) from None
+        raise Disconnected
+
+    def _connect(self) -> FrontEnd:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            for end in (ours, theirs):
+                with suppress(OSError):
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            socket.send_fds(self.control, [b"."], [theirs.fileno()])
+            return FrontEnd(socket.socket(fileno=ours.detach()))
+
+    def put_back(self, link: FrontEnd) -> None:
+        if self._is_closed:
+            link.close()
+        else:
+            self._idle.append((link, time.monotonic()))
+
+    def close_unused(self) -> None:
+        cutoff = time.monotonic() - _UNUSED_SECONDS
+        while len(self._idle) > 1 and self._idle[0][1] < cutoff:
+            self._idle.popleft()[0].close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        while self._idle:
+            self._idle.pop()[0].close()
+        self.control.close()

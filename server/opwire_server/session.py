@@ -1,0 +1,118 @@
+"""One session: tensors under handles, and requests that run once."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from opwire_kernels.device import Array
+from opwire_kernels.interrupts import Interrupted
+from opwire_kernels.memory.meter import Meter
+from opwire_ops.errors import DataLoss, Error
+
+# A copy of a request can still be on its way when the client releases it, and must not run then.
+_REMEMBERED_RELEASES = 4096
+# A view, an empty tensor or a request's id allocates nothing, but is not free to keep.
+HANDLE_BYTES = 1024
+
+
+class Abandoned(Interrupted):
+    """The request was released, or its session has ended."""
+
+
+class Attempt:
+    """One request, however often it is sent. Copies take the lock in turn."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.is_done = self.is_abandoned = False
+
+    def raise_if_abandoned(self) -> None:
+        if self.is_abandoned:
+            raise Abandoned
+
+
+def _nbytes(held: Array | Error | None) -> int:
+    return getattr(held, "nbytes", 0)
+
+
+class Session:
+    """Its tensors are charged by the allocator, and its handles here."""
+
+    def __init__(self, lease: float, meter: Meter) -> None:
+        self.began = time.monotonic()
+        self.nbytes = 0
+        self.held: dict[int, Array | Error] = {}
+        self._lease, self._meter, self._charged = lease, meter, 0
+        self._attempts: dict[int, Attempt] = {}
+        self._released: dict[int, None] = {}
+        self._has_ended = False
+        self._lock = threading.Lock()
+
+    def find(self, handle: int) -> Array | Error:
+        if (held := self.held.get(handle)) is not None:
+            return held
+        silence = f", or heard nothing from the client for {self._lease:g} s" * bool(self._lease)
+        return DataLoss(
+            "the array is gone: its session was ended, or its server or worker was restarted"
+            f"{silence}. Upload or compute it again.",
+            "ARRAY_LOST",
+        )
+
+    def attempt(self, request_id: int) -> Attempt:
+        with self._lock:
+            if request_id in self._released or self._has_ended:
+                raise Abandoned
+            if request_id not in self._attempts:
+                self._meter.take(HANDLE_BYTES)
+                self._charged += HANDLE_BYTES
+                self._attempts[request_id] = Attempt()
+            return self._attempts[request_id]
+
+    @contextmanager
+    def room_for(self, count: int) -> Iterator[None]:
+        """Reserve the handles that a `commit` inside will take."""
+        self._meter.take(count * HANDLE_BYTES)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._charged += count * HANDLE_BYTES
+                self._refund()
+
+    def _refund(self) -> None:
+        due = (len(self.held) + len(self._attempts)) * HANDLE_BYTES
+        if due < self._charged:
+            self._meter.give(self._charged - due)
+            self._charged = due
+
+    def commit(self, attempt: Attempt, results: Mapping[int, Array | Error]) -> None:
+        with self._lock:
+            attempt.raise_if_abandoned()
+            for handle, result in results.items():
+                if handle not in self._released:
+                    self.nbytes += _nbytes(result) - _nbytes(self.held.get(handle))
+                    self.held[handle] = result
+            attempt.is_done = True
+
+    def release(self, handles: Iterable[int]) -> None:
+        with self._lock:
+            for handle in handles:
+                if (held := self.held.pop(handle, None)) is not None:
+                    self.nbytes -= _nbytes(held)
+                    continue
+                if attempt := self._attempts.pop(handle, None):
+                    attempt.is_abandoned = True
+                self._released[handle] = None
+                if len(self._released) > 2 * _REMEMBERED_RELEASES:
+                    self._released = dict.fromkeys(list(self._released)[-_REMEMBERED_RELEASES:])
+            self._refund()
+
+    def end(self) -> None:
+        with self._lock:
+            self._has_ended = True
+            for attempt in self._attempts.values():
+                attempt.is_abandoned = True
+            self._attempts.clear()
+            self.held.clear()
+            self._refund()

@@ -1,0 +1,47 @@
+"""Telling a worker that hangs from one that is only busy."""
+
+from pathlib import Path
+
+TICK_SECONDS = 0.25
+_SUSPECT_SECONDS = 1.5
+# One long call that holds the GIL also silences a worker, and killing it would cost every user
+# their arrays. So one that is still computing gets this many times as long.
+_BUSY_FACTOR = 12
+
+
+def _activity(pid: int) -> tuple[int, bool] | None:
+    """The CPU time that a process has used, and whether it wants more. None if nobody can tell."""
+    try:
+        threads = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    is_runnable = any(each.rpartition(")")[2].split()[0] == "R" for each in threads)
+    return int(fields[11]) + int(fields[12]), is_runnable
+
+
+class Silence:
+    """One stretch without a heartbeat. It counts ticks and not time, as the front may be paused."""
+
+    def __init__(self, pid: int, hang_timeout: float) -> None:
+        self._pid, self._timeout = pid, hang_timeout
+        self._seconds = self._idle_seconds = 0.0
+        self._cpu_time: int | None = None
+
+    def tick(self) -> None:
+        self._seconds += TICK_SECONDS
+        self._idle_seconds += TICK_SECONDS
+        if self._seconds >= 3 * TICK_SECONDS and (activity := _activity(self._pid)):
+            cpu_time, is_runnable = activity
+            # Threads that wait for the GIL wake now and then, which adds up to a tick or two.
+            if is_runnable or cpu_time > (self._cpu_time or cpu_time) + 5:
+                self._idle_seconds = 0
+            self._cpu_time = cpu_time
+
+    @property
+    def is_suspect(self) -> bool:
+        return self._seconds >= _SUSPECT_SECONDS
+
+    @property
+    def is_hang(self) -> bool:
+        return self._idle_seconds >= self._timeout or self._seconds >= _BUSY_FACTOR * self._timeout
