@@ -10,7 +10,7 @@ CUDA ?= $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-sm
 PROTOC_VENV := .venv-protoc
 PROTOC := grpcio-tools==1.81.1 mypy-protobuf==5.1.0
 
-.PHONY: demo test test-kernels test-models test-slow bench lint format generate clean
+.PHONY: demo test test-kernels test-models test-slow test-deploy soak bench wheels lint format generate clean
 
 demo: $(VENV)/.base  ## Compute and decode a real CTC batch on a private server
 	$(BIN)/python examples/speech.py
@@ -24,8 +24,17 @@ test-kernels: $(VENV)/.test  ## Run every table and generator on the compiled ke
 test-models: $(VENV)/.test $(VENV)/.models  ## Download three published models, and check their shapes
 	$(BIN)/python -m pytest --numprocesses 2 -m models
 
-test-slow: $(VENV)/.test  ## Install from a wheel and from git, and move more than 2 GiB
+test-slow: $(VENV)/.test  ## Install from wheels and from git, move 2 GiB, and run long loops
 	$(BIN)/python -m pytest -m slow
+
+test-deploy: $(VENV)/.test $(VENV)/.deploy  ## Build the images and use them, with Docker or podman
+	$(BIN)/python -m pytest -m deploy
+
+soak: $(VENV)/.test  ## Five minutes of clients and faults, and then 100,000 bad messages
+	SOAK_SECONDS=300 FUZZ_MESSAGES=100000 $(BIN)/python -m pytest -s tests/test_soak.py tests/test_fuzz.py
+
+wheels: $(VENV)/.base  ## Build opwire and opwire-client into dist/
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist . ./client
 
 bench: $(VENV)/.bench  ## Time the kernels, the transport, chains and shape inference
 	$(BIN)/python benchmarks/kernels.py
@@ -63,7 +72,7 @@ $(VENV)/.test: $(VENV)/.base
 	$(INSTALL) --editable '.[test$(addprefix $(COMMA),$(CUDA))]'
 	touch $@
 
-$(VENV)/.lint $(VENV)/.models $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.lint $(VENV)/.deploy $(VENV)/.models $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable '.[$*]'
 	touch $@
 

@@ -4,7 +4,6 @@ import importlib.util
 import os
 import subprocess
 
-import grpc
 import numpy as np
 import pytest
 
@@ -15,6 +14,7 @@ from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
 from support import emulated_gpu
 from support.cases import ROOT
 from support.servers import opwire, serving, wait_until, worker
+from support.wire import open_channel
 
 pytestmark = pytest.mark.skipif(
     not (emulated_gpu.is_available() and importlib.util.find_spec("cupy")),
@@ -24,13 +24,29 @@ pytestmark = pytest.mark.skipif(
 _DRIVER = b"int cuInit(int) { return 0; } int cuDeviceGetCount(int* n) { *n = 2; return 0; }"
 
 _EMULATE = """
-import os, sys, types
+import contextlib, os, sys, types
 
 def open_gpu(index):
     if str(index) in os.environ["BROKEN_GPUS"]:
         raise RuntimeError("it fell off the bus")
     from support.emulated_gpu import EmulatedGpu
-    return EmulatedGpu()
+
+    class Gpu(EmulatedGpu):
+        # As after an illegal address: once its fault file was there, every launch fails.
+        faulted = False
+
+        def is_broken(self):
+            return self.faulted
+
+        def launch_blocks(self, *arguments):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(os.path.dirname(__file__), f"fault-{index}"))
+                self.faulted = True
+            if self.is_broken():
+                raise RuntimeError("cudaErrorIllegalAddress")
+            super().launch_blocks(*arguments)
+
+    return Gpu()
 
 sys.modules["opwire_kernels.cuda.device"] = types.SimpleNamespace(CudaDevice=open_gpu)
 """
@@ -51,7 +67,7 @@ def two_gpus(tmp_path):
 def test_each_gpu_gets_a_worker_and_requests_go_where_they_ask(two_gpus):
     with (
         serving(env=two_gpus) as server,
-        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        open_channel(server.address) as channel,
     ):
         places = {"": "cuda:0", "cuda": "cuda:0", "cuda:1": "cuda:1", "cpu": "cpu"}
         for device, place in places.items():
@@ -88,3 +104,16 @@ def test_arrays_move_between_devices(two_gpus):
         wait_until(lambda: worker(client, "cuda:0").resident_bytes)
         with ow.connect(server.address, device="cuda"):
             assert ow.zeros(1).device == "cuda:1"
+
+
+def test_a_sticky_error_costs_one_gpus_arrays_and_no_others(two_gpus, tmp_path):
+    with serving(env=two_gpus) as server, ow.connect(server.address) as client:
+        lost, *kept = (ow.asarray(np.float32([1]), device=d) for d in ("cuda:0", "cuda:1", "cpu"))
+        ow.evaluate(lost, *kept)
+        (tmp_path / "fault-0").touch()
+        for _ in range(2):
+            with pytest.raises(ow.DataLoss):
+                (lost * 2).tolist()
+        assert [each.tolist() for each in kept] == [[1], [1]]
+        assert (ow.asarray(np.float32([1]), device="cuda:0") * 2).tolist() == [2]
+        assert [each.restarts for each in client.status().workers] == [0, 1, 0, 0]

@@ -8,10 +8,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
 import numpy as np
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import opwire as ow
 from support.servers import GPUS, is_running, opwire, process_field, serving, wait_until, worker
@@ -66,38 +64,6 @@ def test_either_service_can_be_served_alone():
             client.infer("abs", [spec])
 
 
-def test_a_worker_that_hangs_or_dies():
-    with (
-        serving("--devices", "cpu") as server,
-        ow.connect(server.address) as client,
-        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), 60)
-        assert next(health).status == health_pb2.HealthCheckResponse.SERVING
-        pid = worker(client, "cpu").pid
-        os.kill(pid, signal.SIGSTOP)
-        with ow.connect(server.address, timeout=1) as hasty:
-            with pytest.raises(ow.DeadlineExceeded, match="within 1 s"):
-                hasty.execute("abs", [-1])
-            assert hasty.infer("abs", [ow.Spec([], "int8")]).outputs
-        wait_until(lambda: worker(client, "cpu").active_requests == 0)
-
-        doomed = pool.submit(client.execute, "abs", [-1])
-        wait_until(lambda: worker(client, "cpu").active_requests == 1)
-        os.kill(pid, signal.SIGKILL)
-        with pytest.raises(ow.Unavailable, match="worker died"):
-            doomed.result()
-        statuses = [next(health).status for _ in range(2)]
-        assert [*map(health_pb2.HealthCheckResponse.ServingStatus.Name, statuses)] == [
-            "NOT_SERVING",
-            "SERVING",
-        ]
-        assert client.execute("abs", [-1]) == [1]
-        assert worker(client, "cpu").restarts == 1
-        health.cancel()
-
-
 def test_workers_are_replaced_at_the_first_try_while_the_front_is_busy(capfd):
     with serving("--devices=cpu") as server, ow.connect(server.address) as client:
         for kills in range(1, 9):
@@ -132,16 +98,6 @@ def test_sigterm_finishes_running_requests_and_a_client_finds_the_next_server(tm
         client.execute("abs", [-2])
     with client, serving("--listen", address):
         assert client.execute("abs", [-2]) == [2]
-
-
-def test_workers_end_when_the_front_is_killed():
-    with serving() as server, ow.connect(server.address) as client:
-        pids = [each.pid for each in client.status().workers]
-        client.execute("abs", [1])
-        server.process.kill()
-        all_gone(pids)
-        with pytest.raises(ow.Unavailable):
-            client.execute("abs", [1])
 
 
 def test_a_private_server_ends_with_its_client():

@@ -1,6 +1,5 @@
 """Sessions, as someone with only the .proto files would use them."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,34 +8,15 @@ import pytest
 
 import opwire as ow
 from opwire_protos.graphs import encode_graph
-from opwire_protos.tensors import encode_tensors
-from opwire_protos.v1.op_service_pb2 import RunRequest
-from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
-from opwire_protos.v1.session_pb2 import EvaluateRequest, RenewSessionRequest
-
-
-class RawSession:
-    def __init__(self, channel):
-        self._stub, self.ref = OpServiceStub(channel), {"id": os.urandom(16), "device": "cpu"}
-
-    def evaluate(self, *arrays, **fields):
-        request = EvaluateRequest(**{"session": self.ref, **fields})
-        encode_tensors(arrays, request.tensors)
-        [reply] = self._stub.Run(iter([RunRequest(evaluate=request)]), timeout=60)
-        return reply.evaluated
-
-    def release(self, *handles):
-        return self._stub.RenewSession(
-            RenewSessionRequest(session={**self.ref, "release": handles})
-        )
+from support.wire import RawSession, open_channel
 
 
 @pytest.fixture
 def raw(server):
-    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with open_channel(server.address) as channel:
         session = RawSession(channel)
         yield session
-        session._stub.RenewSession(RenewSessionRequest(session=session.ref, end=True))
+        session.release(end=True)
 
 
 NEGATE = encode_graph(ow.capture(ow.negative, ow.Spec([], "int8"))).SerializeToString()

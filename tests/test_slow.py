@@ -4,11 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pytest
 
 from support.cases import ROOT
+from support.servers import copy_project
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -31,11 +33,7 @@ def call(*command, cwd):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout_runs(tmp_path, source):
-    # A copy, so that what is tested is the working tree and not the last commit.
-    project = tmp_path / "project"
-    shutil.copytree(
-        ROOT, project, ignore=shutil.ignore_patterns(".venv*", ".git", "build", ".*_cache")
-    )
+    project = copy_project(tmp_path)
     call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     pip = (tmp_path / "env/bin/pip", "--quiet")
     if source == "wheel":
@@ -59,3 +57,47 @@ def test_an_install_outside_the_checkout_runs(tmp_path, source):
     a, b = np.split(x, 2, axis=1)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), a / (1 + np.exp(-a)) * b, rtol=1e-12)
     assert list(tmp_path.glob("env/lib/*/site-packages/opwire_kernels/cuda/source/ctc.cu"))
+
+
+_CLIENT_ALONE = """
+import importlib.metadata, numpy as np, opwire as ow
+print(*sorted(each.name.lower().replace("_", "-") for each in importlib.metadata.distributions()))
+with ow.connect() as client:
+    step = ow.jit(ow.grad(lambda x: (ow.swiglu(x) ** 2).sum()))
+    assert np.asarray(step(ow.ones((2, 4)))).shape == (2, 4)
+    graph = ow.capture(lambda x: ow.swiglu(x).reshape(-1), ow.Spec(["B", "2 * H"], "float32"))
+    print(*client.infer_graph(graph).outputs)
+"""
+
+
+def test_the_client_wheel_needs_little_and_does_everything_but_serve(tmp_path, server, monkeypatch):
+    project = copy_project(tmp_path)
+    call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    pip = (tmp_path / "env/bin/pip", "--quiet")
+    call(*pip, "wheel", "--no-deps", project / "client", cwd=tmp_path)
+    [wheel] = tmp_path.glob("opwire_client-*.whl")
+    call(*pip, "install", wheel, cwd=tmp_path)
+    shutil.rmtree(project)
+
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    for refused in (run("env/bin/opwire", "serve"), run("env/bin/opwire", "run", "abs", "1")):
+        assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+        assert "opwire-client, which has no server" in refused.stderr
+    monkeypatch.setenv("OPWIRE_SERVER", server.address)
+    installed, shape = run("env/bin/python", "-c", _CLIENT_ALONE).stdout.splitlines()
+    assert set(installed.split()) - {"pip", "setuptools", "typing-extensions"} == {
+        *("opwire-client", "grpcio", "protobuf", "numpy"),
+        *("googleapis-common-protos", "ml-dtypes", "safetensors", "tqdm"),
+    }
+    assert shape == "float32[B * H]"
+    assert "[1 2]" in run("env/bin/opwire", "run", "abs", "[-1, 2]").stdout
+
+
+def test_both_distributions_have_the_same_floors():
+    full, client = (
+        set(tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"])
+        for folder in (ROOT, ROOT / "client")
+    )
+    assert client < full

@@ -1,14 +1,11 @@
 """The protocol, as someone with only the .proto files would use it."""
 
-import contextlib
 import random
-import threading
 
 import grpc
 import numpy as np
 import pytest
 from google.protobuf import descriptor_pb2
-from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -25,17 +22,17 @@ from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
 from opwire_protos.v1.shape_service_pb2 import InferShapesRequest
 from opwire_protos.v1.shape_service_pb2_grpc import ShapeServiceStub
 from opwire_protos.v1.tensor_pb2 import Tensor
-from support.cases import VALUE_CASES, arguments, assert_same
+from support.cases import assert_same
 from support.servers import wait_until
+from support.wire import F32, chunked, open_channel, refusal, stalled_upload
 
-F32 = "DATA_TYPE_FLOAT32"
 NEWER = b"\x78\x07"  # Field 15, which no message has yet.
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
 
 
 @pytest.fixture
 def channel(server):
-    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as opened:
+    with open_channel(server.address) as opened:
         yield opened
 
 
@@ -46,24 +43,6 @@ def ops(channel):
 
 def floats(*values):
     return Tensor(dtype=F32, shape=[len(values)], data=np.float32(values).tobytes())
-
-
-def chunked(op, *shapes):
-    inputs = [Tensor(dtype=F32, shape=shape, chunked=True) for shape in shapes]
-    return RunRequest(execute=ExecuteRequest(op=op, inputs=inputs))
-
-
-def refusal(call):
-    """The code, reason, node and message with which `call` fails."""
-    with pytest.raises(grpc.RpcError) as caught:
-        call()
-    trailers = dict(caught.value.trailing_metadata())
-    status = status_pb2.Status.FromString(trailers["grpc-status-details-bin"])
-    assert (status.code, status.message) == (caught.value.code().value[0], caught.value.details())
-    info = error_details_pb2.ErrorInfo()
-    assert status.details[0].Unpack(info)
-    assert info.domain == "opwire"
-    return caught.value.code(), info.reason, info.metadata.get("node"), status.message
 
 
 def test_execute(ops):
@@ -169,22 +148,6 @@ def test_bad_streams(ops, messages, words):
     assert ops.Execute(ExecuteRequest(op="abs", inputs=[floats(-1)])).outputs[0] == floats(1)
 
 
-@contextlib.contextmanager
-def stalled_upload(ops, request):
-    released = threading.Event()
-
-    def messages():
-        yield request
-        released.wait(60)
-
-    call = ops.Run(messages(), timeout=60)
-    try:
-        yield call
-    finally:
-        call.cancel()
-        released.set()
-
-
 @pytest.mark.parametrize(
     ("request_", "reason"),
     [(chunked("swiglu", [2**28 + 1]), "BAD_SHAPE"), (chunked("abs", [2**50]), "OUT_OF_MEMORY")],
@@ -272,29 +235,6 @@ def test_bad_dims(channel, dim):
     request = InferShapesRequest(op="abs", inputs=[{"dtype": F32, "dims": [dim]}])
     stub = ShapeServiceStub(channel)
     assert refusal(lambda: stub.InferShapes(request))[:3] == (INVALID, "BAD_EXPRESSION", "abs")
-
-
-def test_damaged_messages_get_typed_errors(channel, client):
-    rng, call = random.Random(0), channel.unary_unary("/opwire.v1.OpService/Execute")
-    codes = set()
-    for case in VALUE_CASES * 4:
-        inputs, attrs = arguments(case)
-        attrs = {name: tuple(v) if isinstance(v, list) else v for name, v in attrs.items()}
-        request = ExecuteRequest(op=case["op"], attributes=encode_attrs(attrs))
-        tensors.encode_tensors(inputs, request.inputs)
-        message = bytearray(request.SerializeToString(deterministic=True))
-        # Only low bits change, so that no size in the data grows to gigabytes.
-        position = rng.randrange(len(message))
-        if case["op"] in ("one_hot", "sequence_mask") and not message[position]:
-            continue
-        message[position] ^= 1 << rng.randrange(3)
-        try:
-            call(bytes(message), timeout=60)
-        except grpc.RpcError as error:
-            codes.add(error.code())
-    assert INVALID in codes
-    assert codes <= {INVALID, grpc.StatusCode.RESOURCE_EXHAUSTED}
-    assert all(worker.restarts == 0 for worker in client.status().workers)
 
 
 def test_list_ops_gives_the_declarations(client):

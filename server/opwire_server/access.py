@@ -65,10 +65,11 @@ class Access:
             return _token_owner(self._tokens.value, context)
         if not self._checks_certificates:
             return ANONYMOUS
-        names = context.auth_context().get("x509_common_name") or context.peer_identities()
-        if not (name := next(iter(names or ()), b"").decode(errors="backslashreplace")):
-            raise Unauthenticated("the client's certificate has no name. Give it a common name.")
-        return str(name)
+        facts = context.auth_context()
+        for field in ("x509_common_name", "x509_subject_alternative_name"):
+            if name := next(iter(facts.get(field, ())), b""):
+                return str(name.decode(errors="backslashreplace"))
+        raise Unauthenticated("the client's certificate has no name. Give it a common name.")
 
     def is_admin(self, user: str) -> bool:
         return user in self._admins

@@ -10,7 +10,7 @@ import grpc
 from opwire_ops.version import VERSION
 from opwire_protos.addresses import Address
 from opwire_protos.tensors import MAX_MESSAGE_BYTES
-from opwire_server import listening
+from opwire_server import listening, process
 from opwire_server.access import Access
 from opwire_server.admission import Admission
 from opwire_server.calls import Gate
@@ -22,6 +22,7 @@ from opwire_server.workers import Workers
 
 log = logging.getLogger("opwire.front")
 
+_REST_SECONDS = 2.0
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # Else a second server shares the port, silently.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -67,6 +68,17 @@ async def _start_monitor(address: Address, workers: Workers, gate: Gate, health:
     log.info("Serving metrics", extra={"address": str(address)})
 
 
+async def _shrink_at_rest(workers: Workers) -> None:
+    """libc keeps the memory of a burst of messages until it is asked for it."""
+    was_busy, finished = False, 0
+    while True:
+        await asyncio.sleep(_REST_SECONDS)
+        before, finished = finished, sum(w.status().finished_requests for w in workers.all.values())
+        if was_busy and finished == before:
+            process.return_free_memory()
+        was_busy = finished != before
+
+
 async def _drain(server: grpc.aio.Server, seconds: float, again: asyncio.Event) -> None:
     """Wait for the running requests, but not past `seconds` or another signal."""
     again.clear()
@@ -94,6 +106,7 @@ async def serve(options: Options, address: Address) -> None:
         await health.publish()
         await server.start()
         followers = [asyncio.create_task(each.follow()) for each in (health, *gate.access.watched)]
+        followers.append(asyncio.create_task(_shrink_at_rest(workers)))
         print(f"opwire {VERSION} ({', '.join(workers.all)}) is listening on {address}", flush=True)
 
         await stop.wait()

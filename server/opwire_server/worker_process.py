@@ -33,6 +33,7 @@ def _launch(name: str, control: socket.socket, options: Options) -> subprocess.P
     lease = 0 if options.private else limits.session_timeout  # A private one ends with its client.
     settings = WorkerSettings(threads, lease, options.log_level, options.log_format, limits)
     variables = {"OPENBLAS_NUM_THREADS": threads, "OPWIRE_CACHE_DIR": options.cache_dir}
+    variables["MALLOC_ARENA_MAX"] = 1  # Else each thread keeps free memory that no other can use.
     arguments = (name, str(control.fileno()), settings.encode())
     # uvloop would fork(), and gRPC's fork handlers can crash the child. Popen runs none.
     return subprocess.Popen(

@@ -8,6 +8,10 @@ declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare ptr @memcpy(ptr, ptr, i64)
 declare i32 @madvise(ptr, i64, i32)
+MALLOC_TRIM
+
+; Bytes freed since the last trim. libc keeps at most this many for reuse.
+@freed = internal global i64 0
 
 ; Add to one meter if that fits. If not, note why in `asker`.
 define internal i1 @take_one(ptr %meter, i64 %size, ptr %asker) {
@@ -73,6 +77,29 @@ done:
   ret void
 }
 
+; Have libc return its free memory, if with that the process could be 16 MiB past the limit.
+define internal void @make_room(ptr %meter) {
+entry:
+  %parent_at = getelementptr %meter, ptr %meter, i32 0, i32 2
+  %parent = load ptr, ptr %parent_at
+  %is_root = icmp eq ptr %parent, null
+  %root = select i1 %is_root, ptr %meter, ptr %parent
+  %limit_at = getelementptr %meter, ptr %root, i32 0, i32 1
+  %limit = load i64, ptr %limit_at
+  %used = load atomic i64, ptr %root monotonic, align 8
+  %room = sub i64 %limit, %used
+  %allowed = add i64 %room, 16777216
+  %freed = load atomic i64, ptr @freed monotonic, align 8
+  %is_tight = icmp ugt i64 %freed, %allowed
+  br i1 %is_tight, label %trim, label %done
+trim:
+  store atomic i64 0, ptr @freed monotonic, align 8
+  call i32 @malloc_trim(i64 0)
+  br label %done
+done:
+  ret void
+}
+
 ; A block starts on a cache line. From 4 MiB, it takes whole huge pages.
 ; The 16 bytes before it hold what libc gave, and what was charged.
 define internal ptr @allocate(ptr %meter, i64 %asked, i1 %zeroed) {
@@ -88,6 +115,7 @@ entry:
   %is_allowed = icmp ne i32 %allowed, 0
   br i1 %is_allowed, label %choose, label %refused
 choose:
+  call void @make_room(ptr %meter)
   br i1 %zeroed, label %clean, label %dirty
 clean:
   %zeros = call ptr @calloc(i64 %padded, i64 1)
@@ -145,6 +173,7 @@ release:
   %raw = load ptr, ptr %raw_at
   %size = load i64, ptr %size_at
   call void @free(ptr %raw)
+  atomicrmw add ptr @freed, i64 %size monotonic
   call void @meter_give(ptr %meter, i64 %size)
   br label %done
 done:

@@ -14,6 +14,8 @@ from llvmlite import binding as llvm
 
 _SET_HANDLER = 304  # PyDataMem_SetHandler's place in NumPy's C API, which never changes.
 _CAPSULE_NAME = b"mem_handler"
+_TRIM = "declare i32 @malloc_trim(i64)"  # Only glibc has it.
+_NO_TRIM = "define internal i32 @malloc_trim(i64 %pad) { ret i32 0 }"
 
 
 class Counters(ctypes.Structure):
@@ -56,7 +58,9 @@ def _compile() -> Any:
     llvm.initialize_native_asmprinter()
     advice = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)
     source = (resources.files("opwire_kernels.memory") / "allocator.ll").read_text()
-    module = llvm.parse_assembly(source.replace("HUGE_PAGE_ADVICE", str(advice)))
+    trim = _TRIM if hasattr(ctypes.CDLL(None), "malloc_trim") else _NO_TRIM
+    source = source.replace("HUGE_PAGE_ADVICE", str(advice)).replace("MALLOC_TRIM", trim)
+    module = llvm.parse_assembly(source)
     machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()

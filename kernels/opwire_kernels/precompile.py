@@ -1,0 +1,111 @@
+"""`python -m opwire_kernels.precompile`: fills the kernel cache with the usual ops' kernels.
+
+It covers single ops on float32. A fused chain is particular to its program, and is compiled when
+it first runs.
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from opwire_kernels import cache
+from opwire_kernels.cpu.device import CpuDevice
+from opwire_kernels.cuda.launcher import Launcher
+from opwire_kernels.device import Array, Device
+from opwire_kernels.executor import run_program
+from opwire_kernels.planner import Program
+from opwire_ops.dtypes import HostArray
+from opwire_ops.errors import InvalidArgument
+from opwire_ops.graph import graph_of_call
+from opwire_ops.op import all_signatures
+from opwire_ops.spec import spec_of
+
+_Call = tuple[str, Sequence[HostArray], dict[str, Any]]
+
+
+class _EagerCpu(CpuDevice):
+    def prefers_tuned(self, work: int, threshold: int) -> bool:
+        return super().prefers_tuned(threshold, threshold)
+
+
+class _AbsentGpu(Launcher):
+    """It compiles what it is asked to launch, and runs nothing."""
+
+    xp = np
+    memory = 1 << 30
+
+    def __init__(self, capability: int) -> None:
+        self._capability = capability
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Array:
+        return self.zeros(shape, dtype)  # No kernel fills it, and the host may read it.
+
+    def address(self, array: Array) -> int:
+        return 0  # Aligned, as CuPy's arrays are.
+
+    def launch_blocks(self, source: str, name: str, blocks: int, args: Sequence[Any]) -> None:
+        from opwire_kernels.cuda import nvrtc
+
+        nvrtc.compiled(source, self._capability)
+
+
+def _structured_calls(x: HostArray) -> list[_Call]:
+    rows, columns = x.shape
+    indices, lengths = np.zeros(x.shape, "int64"), np.ones(rows, "int64")
+    volume = (1, 1, 1, 1, columns)
+    return [
+        *((op, [x, np.array(0.5, x.dtype)], {}) for op in ("add", "multiply", "divide")),
+        *((op, [x], {"axis": [axis]}) for op in ("sum", "mean", "max") for axis in (0, 1)),
+        ("lerp", [x, x, np.array(0.5, x.dtype)], {}),
+        ("where", [x > 0, x, x], {}),
+        ("pad", [x], {"paddings": [4, 4, 4, 4]}),
+        ("masked_select", [x, x > 0], {}),
+        ("take", [x, lengths], {"axis": 0}),
+        ("put_along_axis", [x, indices, x], {"reduce": "add"}),
+        ("put_along_axis", [x, indices, x], {}),
+        ("one_hot", [lengths], {"num_classes": columns}),
+        ("sequence_mask", [lengths], {"max_len": columns}),
+        ("topk", [x], {"k": 1}),
+        ("unique", [indices], {}),
+        ("unique_consecutive", [indices], {}),
+        ("unpool3d", [x[0].reshape(volume), indices[0].reshape(volume)], {"ksize": [1, 1, 1]}),
+        ("warpctc", [x[None], lengths[:, None].astype("int32"), lengths, lengths], {}),
+    ]
+
+
+def _calls() -> Iterator[tuple[_Call, bool]]:
+    """Each with whether it is only a guess at what its op takes."""
+    x = np.ones((8, 64), "float32")
+    for signature in all_signatures():
+        yield (signature.name, [x for each in signature.inputs if not each.optional], {}), True
+    for call in _structured_calls(x):
+        yield call, False
+
+
+def precompile(device: Device) -> None:
+    for (op, inputs, attrs), is_guess in _calls():
+        with suppress(*[InvalidArgument] * is_guess):
+            graph = graph_of_call(op, [*map(spec_of, inputs)], attrs)
+            run_program(device, Program(graph), inputs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m opwire_kernels.precompile", description=__doc__)
+    parser.add_argument(
+        "--cuda",
+        nargs="*",
+        type=int,
+        default=[],
+        metavar="CAPABILITY",
+        help="also compile for GPUs such as 80 and 90, which need not be present",
+    )
+    for device in (_EagerCpu(1), *map(_AbsentGpu, parser.parse_args().cuda)):
+        precompile(device)
+    print(f"Compiled {cache.SETTINGS.compiles} kernels into {cache.directory()}")
+
+
+if __name__ == "__main__":
+    main()
