@@ -1,20 +1,25 @@
 """The CUDA routines: compiled by NVRTC and emulated anywhere, and run where there is a GPU."""
 
+import contextvars
 import importlib.util
 import re
 from importlib import resources
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from opwire import ResourceExhausted, connect
 from opwire_kernels.cuda import routines as _registers_forms  # noqa: F401
 from opwire_kernels.cuda.launcher import Launcher, source_file
+from opwire_kernels.memory.meter import Meter
 from opwire_kernels.routine import ROUTINES
 from support import emulated_gpu
 from support.cases import assert_same
 from support.devices import PLAIN, assert_matches_plain, execute
 from support.emulated_gpu import compile_for_h100
 from support.large_calls import LARGE_CALLS, large_call
+from support.servers import GPUS, serving
 
 needs_nvrtc = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs a cuda extra")
 
@@ -93,3 +98,39 @@ def test_unique_of_wide_slices(gpu, dtype):
 def test_ctc_without_its_gradient(gpu):
     call = large_call("ctc/float64", 20)
     assert_same(execute(gpu, *call, outputs=[0]), execute(PLAIN, *call, outputs=[0]), 1e-12)
+
+
+@needs_nvrtc
+def test_gpu_memory_is_charged_for_as_long_as_an_array_lives(monkeypatch):
+    import cupy
+
+    from opwire_kernels.cuda import allocator
+
+    def malloc(size):
+        if size == 999:
+            raise MemoryError
+        return SimpleNamespace(ptr=4096, device_id=0)
+
+    pool, meter = SimpleNamespace(malloc=malloc), Meter(2048)
+    monkeypatch.setattr(cupy, "get_default_memory_pool", lambda: pool)
+    context = contextvars.Context()
+    context.run(allocator.charged.set, meter)
+    view = context.run(allocator.allocate, 1000) + 8
+    assert (view.ptr, meter.used) == (4104, 1024)
+    for size, error in ((1025, ResourceExhausted), (999, MemoryError)):
+        with pytest.raises(error):
+            context.run(allocator.allocate, size)
+    del view
+    assert meter.used == 0
+
+
+@pytest.mark.skipif(not GPUS, reason="needs a GPU")
+def test_a_real_gpu_keeps_to_its_memory_limit():
+    with (
+        serving("--devices=cuda:0", "--memory-limit=64MiB") as server,
+        connect(server.address) as client,
+    ):
+        for _ in range(3):
+            with pytest.raises(ResourceExhausted, match="--memory-limit"):
+                client.execute("sequence_mask", [[10 << 20]])
+            assert client.execute("sequence_mask", [[7 << 20]])[0].all()

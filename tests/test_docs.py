@@ -13,7 +13,7 @@ import pytest
 
 import opwire as ow
 from support.cases import ROOT
-from support.servers import serving
+from support.servers import opwire, serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
@@ -38,20 +38,37 @@ def test_python_examples(page, server, monkeypatch):
     assert not doctest.DocTestRunner(optionflags=LOOSELY).run(session).failed
 
 
-@pages_with("console")
-def test_shell_examples(page, server, tmp_path):
-    text = "".join(blocks(page, "console")).replace(DOCUMENTED_ADDRESS, server.address)
-    if "$ grpcurl" in text and not shutil.which("grpcurl"):
-        pytest.skip("needs grpcurl")
+def run_shell_examples(text, folder):
+    for tool in ("grpcurl", "openssl"):
+        if f"$ {tool}" in text and not shutil.which(tool):
+            pytest.skip(f"needs {tool}")
     env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     examples = re.findall(r"^\$ (.*\n(?:> .*\n)*)((?:(?!\$ ).*\n)*)", text, re.M)
     assert examples
-    for folder in ("examples", "protos", "tests"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
+    for name in ("examples", "protos", "tests"):
+        (folder / name).symlink_to(ROOT / name)
     for command, shown in examples:
         command = command.replace("\n> ", "\n")
-        output = subprocess.check_output(command, shell=True, cwd=tmp_path, env=env, text=True)
+        output = subprocess.check_output(command, shell=True, cwd=folder, env=env, text=True)
         assert doctest.OutputChecker().check_output(shown, output, LOOSELY), output
+
+
+@pages_with("console")
+def test_shell_examples(page, server, tmp_path):
+    text = "".join(blocks(page, "console")).replace(DOCUMENTED_ADDRESS, server.address)
+    run_shell_examples(text, tmp_path)
+
+
+def test_the_server_for_a_team(tmp_path, monkeypatch):
+    page = ROOT / "docs/deployment.md"
+    run_shell_examples(blocks(page, "console")[0], tmp_path)
+    monkeypatch.chdir(tmp_path)
+    command = blocks(page, "sh")[0].replace("\\\n", "").replace("0.0.0.0:50051", "127.0.0.1:0")
+    token = Path("secrets/tokens").read_text().split()[1].removeprefix("ben:")
+    with serving(*command.split()[2:]) as server:
+        env = {**os.environ, "OPWIRE_TOKEN": token, "OPWIRE_TLS_CA": "secrets/cert.pem"}
+        env["OPWIRE_SERVER"] = server.address.replace("127.0.0.1", "localhost")
+        assert "You are ben" in opwire("status", env=env).stdout
 
 
 def test_an_elementwise_op_is_added_in_one_file(tmp_path):
