@@ -6,7 +6,7 @@ services:
       args:
         EXTRA: cuda13
     environment:
-      OPWIRE_DEVICES: cuda # So that a missing GPU stops the service.
+      OPWIRE_DEVICES: cpu,cuda # So that a missing GPU stops the service.
     deploy:
       resources:
         reservations:

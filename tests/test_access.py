@@ -2,8 +2,11 @@
 
 import asyncio
 import os
+import shutil
 import signal
+import socket
 import stat
+import subprocess
 
 import grpc
 import numpy as np
@@ -14,7 +17,17 @@ import opwire as ow
 from opwire_protos.v1 import op_service_pb2, shape_service_pb2
 from opwire_server.tokens import Tokens
 from support.certificates import Authority
-from support.servers import ADMIN, ALICE, BOB, TOKEN_LINES, is_let_in, opwire, serving, wait_until
+from support.servers import (
+    ADMIN,
+    ALICE,
+    BOB,
+    TOKEN_LINES,
+    is_let_in,
+    metrics,
+    opwire,
+    serving,
+    wait_until,
+)
 from support.wire import RawSession, bearer, open_channel, refusal
 
 METHODS = [
@@ -44,6 +57,39 @@ def test_every_method_needs_a_token(guarded, method):
             code, reason, _, message = refusal(lambda call=call: list(call))
             assert (code, reason) == (grpc.StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED")
             assert ALICE[:-1] not in message
+
+
+def test_a_token_with_a_stray_byte_or_in_the_wrong_place_is_not_shown(guarded):
+    def frame(kind, flags, stream, body):
+        return len(body).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + body
+
+    headers = {b":method": b"POST", b":scheme": b"http", b":path": METHODS[0].encode()}
+    headers |= {b":authority": b"x", b"content-type": b"application/grpc", b"te": b"trailers"}
+    headers[b"authorization"] = f"Bearer {ALICE}".encode() + b"\xa0"  # No gRPC client sends this.
+    block = b"".join(bytes([0, len(k), *k, len(v), *v]) for k, v in headers.items())
+    before, (host, _, port) = (
+        len(guarded.entries(method="Execute")),
+        guarded.address.partition(":"),
+    )
+    with socket.create_connection((host, port)) as raw:
+        raw.sendall(
+            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b"") + frame(1, 5, 1, block)
+        )
+        wait_until(lambda: len(guarded.entries(method="Execute")) > before)
+    assert ALICE not in guarded.log.read_text()
+    for words in (["--token", ALICE, "status"], ["serve", f"--token={ALICE}"]):
+        assert "***" in opwire(*words).stderr
+
+
+def test_a_key_that_clients_cannot_use_is_refused(tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=x -keyout key -out cert"
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    result = opwire(
+        "serve", "--listen=127.0.0.1:0", "--tls-cert=cert", "--tls-key=key", cwd=tmp_path
+    )
+    assert "RSA, P-256 or P-384" in result.stderr
 
 
 def test_health_needs_none(guarded):
@@ -141,7 +187,12 @@ def test_edits_to_the_token_file_apply_to_open_streams_too(tmp_path):
     file.write_text(TOKEN_LINES)
     with (
         serving(
-            "--token-file", file, "--devices=cpu", "--services=op", log=tmp_path / "log"
+            "--token-file",
+            file,
+            "--metrics-listen=127.0.0.1:0",
+            "--devices=cpu",
+            "--services=op",
+            log=tmp_path / "log",
         ) as server,
         ow.connect(server.address, token=BOB) as bob,
         ow.connect(server.address, token=ALICE),
@@ -157,6 +208,7 @@ def test_edits_to_the_token_file_apply_to_open_streams_too(tmp_path):
         server.process.send_signal(signal.SIGHUP)
         entry = wait_until(lambda: server.entries(level="error"))[0]
         assert "line 1: it has no colon" in entry["error"]
+        assert metrics(server.monitor)["opwire_reloads_failing"] == 1
         assert x.tolist() == [0, 1, 2]
 
         file.write_text("# Nobody, for now.\n")
@@ -238,6 +290,7 @@ def test_tls_and_its_mistakes_and_a_renewed_certificate(tmp_path, guarded):
         with pytest.raises(ow.Unavailable, match="not use TLS"):
             ow.connect(guarded.address, tls_ca=ours.file)
         assert opwire("status", "--server", server.address, "--tls-ca", ours.file).returncode == 0
+        assert opwire("status", "--server", server.address, "--tls").stderr.count("\n") == 1
 
         with ow.connect(server.address, tls_ca=ours.file, tls_server_name="localhost"):
             ow.evaluate(x := ow.asarray(np.arange(1 << 19)))
@@ -255,6 +308,9 @@ def test_mutual_tls_names_users_by_their_certificates(tmp_path, monkeypatch):
             with pytest.raises(ow.Unavailable, match="client_cert"):
                 ow.connect(server.address, **options)
         cert, key = ours.issue("job", "job.example.invalid")
+        cut = ours.issue("cut", "cut.example.invalid", common_name="ann\0x")
+        with ow.connect(server.address, client_cert=cut[0], client_key=cut[1]) as client:
+            assert client.status().user == "ann\0x"
         with (
             ow.connect(server.address, client_cert=cert, client_key=key) as job,
             ow.connect(server.address, **ours.client_options("ann")) as ann,

@@ -117,9 +117,11 @@ def test_gpu_memory_is_charged_for_as_long_as_an_array_lives(monkeypatch):
     context.run(allocator.charged.set, meter)
     view = context.run(allocator.allocate, 1000) + 8
     assert (view.ptr, meter.used) == (4104, 1024)
-    for size, error in ((1025, ResourceExhausted), (999, MemoryError)):
-        with pytest.raises(error):
+    for size, words in ((1025, "the limit is 2 KiB"), (999, "ran out of memory")):
+        with pytest.raises(MemoryError) as caught:
             context.run(allocator.allocate, size)
+        assert words in str(PLAIN.out_of_memory(caught.value))
+    del caught
     del view
     assert meter.used == 0
 

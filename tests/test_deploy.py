@@ -30,7 +30,9 @@ def image(tmp_path_factory):
 @pytest.fixture(scope="module")
 def secrets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("secrets")
-    Authority(folder).server_flags()
+    cert, key = Authority(folder).issue("server", "127.0.0.1")
+    cert.rename(folder / "cert.pem")
+    key.rename(folder / "key.pem")
     (folder / "tokens").write_text(TOKEN_LINES)
     folder.chmod(0o755)
     return folder
@@ -48,8 +50,8 @@ def guarded(image, secrets):
         *MEMORY,
         f"--volume={secrets}:/secrets:ro",
         OPWIRE_TOKEN_FILE="/secrets/tokens",
-        OPWIRE_TLS_CERT="/secrets/server.crt",
-        OPWIRE_TLS_KEY="/secrets/server.key",
+        OPWIRE_TLS_CERT="/secrets/cert.pem",
+        OPWIRE_TLS_KEY="/secrets/key.pem",
         OPWIRE_METRICS_LISTEN="0.0.0.0:9464",
     ) as container:
         yield container
@@ -186,7 +188,6 @@ def test_compose(image, secrets, tmp_path):
     shutil.copytree(secrets, folder / "secrets", dirs_exist_ok=True)
     ops, shapes, name = free_address(), free_address(), f"opwire-test-{os.getpid()}"
     env = {**os.environ, "OPWIRE_IMAGE": image, "OPS_ADDRESS": ops, "SHAPES_ADDRESS": shapes}
-    env |= {"OPWIRE_TLS_CERT": "/secrets/server.crt", "OPWIRE_TLS_KEY": "/secrets/server.key"}
     as_bob, spec = {"token": BOB, "tls_ca": secrets / "ca.pem"}, ow.Spec(["N"], "int8")
     try:
         compose("-p", name, "up", "--detach", "--no-build", cwd=folder, env=env)

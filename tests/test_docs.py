@@ -66,9 +66,13 @@ def test_the_server_for_a_team(tmp_path, monkeypatch):
     command = blocks(page, "sh")[0].replace("\\\n", "").replace("0.0.0.0:50051", "127.0.0.1:0")
     token = Path("secrets/tokens").read_text().split()[1].removeprefix("ben:")
     with serving(*command.split()[2:]) as server:
-        env = {**os.environ, "OPWIRE_TOKEN": token, "OPWIRE_TLS_CA": "secrets/cert.pem"}
+        env = {**os.environ, "OPWIRE_TOKEN": token, "OPWIRE_TLS_CA": "secrets/ca.pem"}
         env["OPWIRE_SERVER"] = server.address.replace("127.0.0.1", "localhost")
         assert "You are ben" in opwire("status", env=env).stdout
+    shown = subprocess.check_output(
+        ["openssl", "x509", "-text", "-in", "secrets/cert.pem"], text=True
+    )
+    assert re.findall("CA:(?:TRUE|FALSE)", shown) == ["CA:FALSE"]
 
 
 def test_an_elementwise_op_is_added_in_one_file(tmp_path):

@@ -1,7 +1,7 @@
 """Each limit refuses the request that passes it, by name, and nothing else."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import grpc
 import numpy as np
@@ -12,6 +12,7 @@ from opwire_protos.graphs import encode_graph
 from opwire_protos.v1.op_service_pb2 import ExecuteRequest, GraphRequest, RunRequest
 from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
 from support import long_work
+from support.proxy import Proxy
 from support.servers import (
     ADMIN,
     ALICE,
@@ -129,6 +130,35 @@ def test_empty_arrays_and_huge_graphs_count_too(alice, ops):
     assert "planning the request would take" in message
 
 
+def test_small_requests_that_expand(alice, tight):
+    many = np.ones((1 << 18, 0, *[1] * 60))
+    for op, attrs in (("unbind", {}), ("split_with_num", {"num": 1 << 18})):
+        with pytest.raises(ow.ResourceExhausted, match="--user-memory-limit"):
+            alice.execute(op, [many], attrs, outputs=[0])
+    with open_channel(tight.address) as channel:
+        session = RawSession(channel, ALICE)
+        assert refusal(lambda: session.evaluate(fetch=[1] * 100_000))[1] == "OUT_OF_MEMORY"
+        assert refusal(lambda: session.release(*[2**63] * MIB))[1] == "LIMIT_EXCEEDED"
+        session.release(end=True)
+
+
+def test_a_large_graph_has_the_room_that_it_releases(alice):
+    x = ow.zeros(1, "int64")
+    ballast = resident(62)
+    for _ in range(4000):
+        x = x + 1
+    del ballast
+    assert int(x[0]) == 4000
+
+
+def test_a_request_that_is_sent_again_needs_no_second_room(tight, alice):
+    with Proxy(tight.address) as proxy, ow.connect(proxy.address, token=ALICE):
+        x = ow.asarray(np.ones(40 * MIB, "uint8"))
+        proxy.cut_at_reply = 40 * MIB
+        assert int(x[-1]) == 1
+        assert proxy.cuts == 1
+
+
 def test_a_loop_that_runs_out_raises_and_loses_no_step(alice):
     ballast, x, steps = resident(58), ow.zeros(1, "int64"), 0
     wide = ow.zeros(MIB, "int64")
@@ -195,7 +225,7 @@ def test_a_full_queue_refuses_its_owner_and_nobody_else(alice, bob, ops):
 def test_open_calls(alice, bob, ops):
     def is_refused():
         try:
-            alice.status()
+            alice.infer("abs", [ow.Spec([], "int8")])
         except ow.ResourceExhausted as error:
             return "8 (--max-calls)" in str(error)
 
@@ -204,6 +234,7 @@ def test_open_calls(alice, bob, ops):
             stack.enter_context(stalled_upload(ops, token=ALICE))
         wait_until(is_refused)
         assert bob.execute("abs", [-1]) == [1]
+        assert alice.sessions() == []  # These calls are counted apart, with leases.
     wait_until(lambda: not is_refused())
 
 
@@ -230,17 +261,41 @@ def test_sessions(tight, alice, bob):
             resident(1)
 
 
-def test_inference_that_outgrows_the_shapes_worker(tmp_path):
-    nodes = [ow.Node("abs", [f"v{n}"], {}, [f"v{n + 1}"]) for n in range(400_000)]
-    graph = ow.Graph({"v0": ow.Spec(["N"], "int8")}, nodes, ["v400000"])
+@pytest.mark.slow
+def test_inference_that_outgrows_the_shapes_worker():
+    def chain(count):
+        nodes = [ow.Node("concat", [f"v{n}", "v0"], {}, [f"v{n + 1}"]) for n in range(count)]
+        return ow.Graph({"v0": ow.Spec(["N", *[1] * 63], "int8")}, nodes, [f"v{count}"])
+
     with (
         serving("--services=shape", "--memory-limit=1MiB") as server,
         ow.connect(server.address) as client,
     ):
-        with pytest.raises(ow.ResourceExhausted, match=r"\(--memory-limit\), which is 256 MiB"):
-            client.infer_graph(graph)
+        # The first is too large to parse. The second is small, and its inference grows.
+        for graph in (chain(250_000), chain(150_000)):
+            with pytest.raises(ow.ResourceExhausted, match=r"\(--memory-limit\), which is 256 MiB"):
+                client.infer_graph(graph)
         assert client.infer("abs", [ow.Spec(["N"], "int8")]).outputs
         assert worker(client, "shapes").restarts == 0
+
+
+def test_compiles_that_nobody_waits_for_are_dropped(tmp_path):
+    x, names = np.ones(1 << 17), ["exp", "log", "sin", "cos", "tanh", "sqrt", "abs", "negative"]
+
+    def attempt(op):
+        with suppress(ow.DeadlineExceeded):
+            hasty.execute(op, [x])
+
+    with (
+        serving("--devices=cpu", "--services=op", "--cache-dir", tmp_path) as server,
+        ow.connect(server.address) as client,
+        ow.connect(server.address, timeout=0.3) as hasty,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        client.execute("square", [x])
+        list(pool.map(attempt, names))
+        long_work.wait_for_rest(worker(client).pid, 20)
+        assert worker(client).compiles < 1 + len(names) / 2
 
 
 def test_kernels_in_memory_and_on_disk(tmp_path):
@@ -263,7 +318,13 @@ def roomy(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "work", [long_work.endless, long_work.one_long_product, long_work.one_long_sum]
+    "work",
+    [
+        long_work.endless,
+        long_work.one_long_product,
+        long_work.one_long_sum,
+        long_work.one_narrow_product,
+    ],
 )
 def test_a_long_op_stalls_nobody_and_stops_at_its_deadline(roomy, work):
     with (

@@ -22,7 +22,7 @@ from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
 from opwire_server.flags import variable_of
 from opwire_server.options import declare_flags
 from support.cases import ROOT
-from support.servers import get_page, metrics, opwire, serving, wait_until, worker
+from support.servers import TOKEN_LINES, get_page, metrics, opwire, serving, wait_until, worker
 from support.wire import open_channel, refusal
 
 FLAGS = sorted(declare_flags().parse([], ()))
@@ -162,6 +162,25 @@ def test_an_errors_request_id_finds_its_line_in_the_log(watched):
         "INVALID_ARGUMENT",
     ]
     assert "not an id" not in watched.log.read_text()
+
+
+def test_an_error_in_place_of_an_array_is_logged_too(watched):
+    with ow.connect(watched.address), pytest.raises(ow.ResourceExhausted) as caught:
+        ow.evaluate(ow.zeros(2**50))
+    [entry] = wait_until(lambda: watched.entries(request_id=caught.value.request_id))
+    assert (entry["code"], entry["reason"]) == ("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY")
+
+
+def test_settings_that_do_nothing_are_warned_of(tmp_path):
+    (tmp_path / "tokens").write_text(TOKEN_LINES)
+    flags = ("--token-file", tmp_path / "tokens", "--admins=Bob", "--memory-limit=999TiB")
+    env = {"OPWIRE_MAX_QUEUE": "1", "OPWIRE_TOKEN": "x", "OPWIRE_PORT_50051_TCP": "x"}
+    with serving(*flags, "--devices=cpu", "--services=op", env=env, log=tmp_path / "log") as server:
+        pass
+    subjects = [
+        e.get("nearest") or e.get("user") or e["flag"] for e in server.entries(level="warning")
+    ]
+    assert subjects == ["OPWIRE_MAX_QUEUED", "Bob", "--memory-limit"]
 
 
 def test_users_text_stays_in_its_field_in_the_text_log(capfd):

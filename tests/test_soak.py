@@ -166,7 +166,7 @@ def footprint(server, admin):
 
 
 def settle(address, admin):
-    """Give each worker one of each job, as a new one has loaded nothing, and let it come to rest."""
+    """Run one of each job, as a new worker has loaded nothing, and wait for rest."""
     wait_until(lambda: all(each.ready for each in admin.status().workers), 30)
     with ow.connect(address, token=token(0)) as client:
         work = Work(client, 0)

@@ -249,6 +249,15 @@ def test_health(channel):
         assert reply.status == reply.SERVING
 
 
+@pytest.mark.parametrize("method", ["Check", "Watch"])
+@pytest.mark.parametrize(
+    "messages", [[], [b"\xff\xff"], [b"\n\x80\x10" + b"x" * 2048]], ids=["none", "junk", "long"]
+)
+def test_bad_health_requests(channel, method, messages):
+    call = channel.stream_stream(f"/grpc.health.v1.Health/{method}")(iter(messages), 10)
+    assert call.code() == INVALID
+
+
 def test_reflection(channel):
     database = ProtoReflectionDescriptorDatabase(channel)
     for service, method in (("OpService", "Execute"), ("ShapeService", "InferShapes")):

@@ -12,7 +12,11 @@ _SIGNS = (
     ("certificate_verify_failed", "its certificate is not trusted", _UNTRUSTED),
     ("hostname verification", "its certificate is for another name", _MISNAMED),
     ("not in peer certificate", "its certificate is for another name", _MISNAMED),
-    ("wrong_version_number", "it does not use TLS", "Leave out the TLS options."),
+    (
+        "wrong_version_number",
+        "it does not use TLS",
+        "Tell whoever runs it. Without TLS, others can read your token and tensors.",
+    ),
     ("resolv", "the name does not resolve", _NOBODY_THERE),
     ("socket closed", "socket closed", None),
     ("connection reset", "connection reset", None),
@@ -32,7 +36,7 @@ def cause_of(details: str) -> str:
 
 def remedy_for(details: str, uses_tls: bool) -> str:
     return _sign(details)[1] or (
-        "It may not use TLS, or need a certificate that it trusts: client_cert and client_key."
+        "It may need a certificate that it trusts (client_cert, client_key), or not use TLS."
         if uses_tls
         else "If it uses TLS, pass tls=True or tls_ca (--tls, --tls-ca)."
     )

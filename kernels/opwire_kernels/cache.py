@@ -69,7 +69,8 @@ def write(key: str, contents: bytes) -> None:
 @functools.cache
 def _warn_once(cause: str) -> None:
     logging.getLogger("opwire.kernels").warning(
-        "New kernels cannot be saved, and will be compiled again at each start. Set --cache-dir.",
+        "New kernels cannot be saved, and will be compiled again at each start. "
+        "Mount a volume on the folder, or set --cache-dir.",
         extra={"folder": str(directory()), "cause": cause},
     )
 

@@ -42,6 +42,10 @@ class Device(ABC):
         """Keep no more than `limit` bytes, with those that are free for reuse."""
         return
 
+    def rest(self) -> None:
+        """Give back memory that was kept for reuse."""
+        return
+
     def charge(self, memory: Meter, host: Meter) -> None:
         """Use this device in the calling context, which pays from `memory`.
 
@@ -67,6 +71,8 @@ class Device(ABC):
 
     def out_of_memory(self, error: MemoryError) -> ResourceExhausted:
         """Why an allocation failed. NumPy's errors cannot say that a meter refused it."""
+        if error.args and isinstance(error.args[0], ResourceExhausted):
+            return error.args[0]
         meter, is_pool = numpy_meter(), type(error).__module__.startswith("cupy")
         return (None if is_pool else meter and meter.last_refusal()) or ResourceExhausted(
             f"the {self.kind} worker ran out of memory ({error}). Free some arrays, work in "

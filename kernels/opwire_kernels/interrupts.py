@@ -1,11 +1,13 @@
 """Stopping work that nobody wants any more. Long loops call `checkpoint`."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 _PERIOD = 0.01  # A check may be a system call.
+_WAIT = 0.05
 
 
 class Interrupted(Exception):
@@ -34,3 +36,15 @@ def checkpoint() -> None:
     if (watch := _watch.get()) and (now := time.monotonic()) >= watch.due:
         watch.check()
         watch.due = now + _PERIOD
+
+
+@contextmanager
+def acquired(lock: threading.Lock) -> Iterator[None]:
+    """``with lock``, but the wait can be interrupted."""
+    while not lock.acquire(timeout=_WAIT):
+        checkpoint()
+    try:
+        checkpoint()
+        yield
+    finally:
+        lock.release()

@@ -12,6 +12,7 @@ from opwire_kernels import ops as _registers_kernels  # noqa: F401
 from opwire_kernels.interrupts import checkpoint
 from opwire_kernels.kernel import KERNELS
 from opwire_kernels.lru import Lru
+from opwire_kernels.memory.overhead import spend_on_values
 from opwire_kernels.steps import Step, schedule
 from opwire_ops.binding import bind_symbols, with_sizes, with_symbols
 from opwire_ops.builder import GraphBuilder, name_of
@@ -85,7 +86,9 @@ class Program:
         self, start: int, stop: int, spec_of: Callable[[str], Spec], binding: Mapping[str, int]
     ) -> Segment:
         """Decompose, merge and fuse the nodes from `start`, as far as their shapes are known."""
-        builder = GraphBuilder(lambda op: op.name not in KERNELS, merges=True)
+        builder = GraphBuilder(
+            lambda op: op.name not in KERNELS, merges=True, on_values=spend_on_values
+        )
         imports: dict[str, str] = {}
         values: dict[str, Value] = {}
         sources: list[Node] = []

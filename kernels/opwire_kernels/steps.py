@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from opwire_kernels.fusion.fuser import FusedStep, fuse
+from opwire_kernels.interrupts import checkpoint
 from opwire_kernels.kernel import OWN_MEMORY
 from opwire_ops.graph import Node
 from opwire_ops.spec import Spec
@@ -41,6 +42,7 @@ def schedule(
     live, live_memory = {"", *outputs}, {owners.get(name) for name in outputs}
     steps = []
     for position, work in reversed(fused):
+        checkpoint()
         read = [owners.get(name) for name in work.inputs]
         planned: FusedStep | KernelStep
         if isinstance(work, Node):

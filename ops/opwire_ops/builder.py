@@ -38,6 +38,7 @@ class GraphBuilder(Builder):
     Args:
         expands: Which composite ops to replace by their decompositions.
         merges: Give a repeated call no node of its own.
+        on_values: Told how many values of what rank are about to be made. It may raise.
 
     Attributes:
         label: The name of the nodes that are being recorded.
@@ -49,13 +50,14 @@ class GraphBuilder(Builder):
         *,
         merges: bool = False,
         ledger: Ledger | None = None,
+        on_values: Callable[[int, int], None] = lambda count, rank: None,
     ) -> None:
         self.label = ""
         self.inputs: dict[str, Spec] = {}
         self.nodes: list[Node] = []
         self.specs: dict[str, Spec] = {}
         self.ledger = ledger or Ledger()
-        self._expands, self._merges = expands, merges
+        self._expands, self._merges, self._on_values = expands, merges, on_values
         self._numbers = itertools.count()
         self._reserved: set[str] = set()
         self._sizes: dict[str, Size] = {}
@@ -97,6 +99,7 @@ class GraphBuilder(Builder):
         attrs: Attrs,
         specs: Sequence[Spec],
     ) -> Sequence[Value]:
+        self._on_values(len(specs), len(specs[0].dims or ()) if specs else 0)
         if op.is_composite and self._expands(op):
             # The op's own rule knows more than its parts do, such as that two sizes are equal.
             return [Named(self, s, name_of(v)) for s, v in zip(specs, op.expand(inputs, attrs))]

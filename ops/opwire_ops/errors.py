@@ -11,7 +11,7 @@ class Error(Exception):
     Attributes:
         reason: A stable name for the cause, such as ``"UNKNOWN_OP"``. Messages may change.
         node: The name of the graph node at fault, if one is.
-        request_id: What the server's log calls the request, if the server refused it.
+        request_id: What the server's log calls the request, if the error came from the server.
     """
 
     default_reason: ClassVar[str] = "INTERNAL"
@@ -24,7 +24,9 @@ class Error(Exception):
 
     def detached(self) -> "Error":
         """A copy with no traceback, which can be kept without keeping any frame's tensors."""
-        return type(self)(str(self), self.reason, self.node)
+        copy = type(self)(str(self), self.reason, self.node)
+        copy.request_id = self.request_id
+        return copy
 
 
 class InvalidArgument(Error, ValueError):
@@ -96,7 +98,7 @@ class DataLoss(Error):
 
 def quote(value: object, limit: int = 80) -> str:
     """A caller's value for use in a message: escaped, and cut short if it is long."""
-    text = repr(value)
+    text = repr(value[:limit] if isinstance(value, str | bytes) else value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

@@ -19,7 +19,7 @@ def _read(path: File, option: str) -> bytes:
     if not isinstance(path, str | os.PathLike) or not str(path).isprintable() or "--B" in str(path):
         raise _bad(f"{option} must be the path of a PEM file.")
     try:
-        return Path(path).read_bytes()
+        return Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise _bad(f"cannot read {option} {quote(str(path), 200)}: {error.strerror}.") from None
 
@@ -27,7 +27,7 @@ def _read(path: File, option: str) -> bytes:
 def read_authorities(path: File, option: str) -> bytes:
     contents = _read(path, option)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(os.path.expanduser(path))
     except OSError:
         raise _bad(f"{option} {quote(str(path), 200)} holds no PEM certificate.") from None
     return contents
@@ -41,7 +41,8 @@ def read_identity(cert: File, key: File, cert_option: str, key_option: str) -> t
 
     chain, secret = read_authorities(cert, cert_option), _read(key, key_option)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, no_password)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(os.path.expanduser(cert), os.path.expanduser(key), no_password)
     except OSError as error:
         problem = getattr(error, "reason", None) or "it holds no PEM key"
         raise _bad(f"{key_option} is not a usable key for {cert_option} ({problem}).") from None

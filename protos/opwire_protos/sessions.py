@@ -4,11 +4,16 @@ from opwire_ops.errors import Error
 from opwire_protos.errors import code_of, make_error, shortened_message
 from opwire_protos.v1.session_pb2 import Failure
 
+MAX_RENEWAL_BYTES = 8 << 20  # About two million releases.
 
-def encode_failure(error: Error) -> Failure:
-    message, node = shortened_message(error), error.node or ""
-    return Failure(code=code_of(error), reason=error.reason, message=message, node=node)
+
+def encode_failure(error: Error, request_id: str) -> Failure:
+    failure = Failure(code=code_of(error), reason=error.reason, request_id=request_id)
+    failure.message, failure.node = shortened_message(error), error.node or ""
+    return failure
 
 
 def decode_failure(failure: Failure) -> Error:
-    return make_error(failure.code, failure.message, failure.reason, failure.node or None)
+    error = make_error(failure.code, failure.message, failure.reason, failure.node or None)
+    error.request_id = failure.request_id or None
+    return error

@@ -13,7 +13,7 @@ import uvloop
 from opwire_ops.errors import Error
 from opwire_protos.addresses import Address
 from opwire_server import logs, process
-from opwire_server.options import Options, parse_options
+from opwire_server.options import Options, misspelt_variables, parse_options
 
 _MAX_SOCKET_PATH = 100
 
@@ -38,6 +38,9 @@ def main() -> int:
     try:
         options = parse_options()
         logs.configure(options.log_level, options.log_format)
+        for name, meant in misspelt_variables().items():
+            about = {"variable": name, "nearest": meant}
+            logging.getLogger("opwire.front").warning("An unknown variable is ignored", extra=about)
         process.allow_many_files()
         from opwire_server.front import serve
 

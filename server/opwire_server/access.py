@@ -6,7 +6,6 @@ from typing import Any
 import grpc
 
 from opwire_ops.errors import InvalidArgument, Unauthenticated
-from opwire_protos.certificates import read_authorities, read_identity
 from opwire_protos.tokens import METADATA_KEY, decode_token
 from opwire_server.options import Options
 from opwire_server.tokens import Tokens
@@ -17,43 +16,54 @@ log = logging.getLogger("opwire.front")
 ANONYMOUS = "anonymous"  # Everyone, on a server with no users.
 
 
-def _watch_certificates(cert: str, key: str, client_ca: str | None) -> Watched[Any]:
-    def load() -> Any:
-        identity = read_identity(cert, key, "--tls-cert", "--tls-key")
-        authorities = read_authorities(client_ca, "--tls-client-ca") if client_ca else None
-        return grpc.ssl_server_certificate_configuration([identity], authorities)
-
-    return Watched(load, *filter(None, (cert, key, client_ca)))
-
-
 class Access:
     """Constructing it reads and checks the files."""
 
     def __init__(self, options: Options) -> None:
         self._admins, self._checks_certificates = options.admins, bool(options.tls_client_ca)
-        self._tokens = self._certificates = None
+        self._tokens = self.certificates = None
         if path := options.token_file:
-            self._tokens = Watched(lambda: Tokens(path), path)
+            self._tokens = Watched(lambda: self._load_tokens(path), path)
             if not self._tokens.value.users:
                 raise InvalidArgument(f"{path} has no users. Add a name:token line for each.")
-        if options.tls_cert and options.tls_key:
-            files = (options.tls_cert, options.tls_key, options.tls_client_ca)
-            self._certificates = _watch_certificates(*files)
+        if (cert := options.tls_cert) and (key := options.tls_key):
+            from opwire_server import tls  # Most servers are private, and start sooner without.
+
+            self._name_on, files = tls.name_on, (cert, key, options.tls_client_ca)
+            self.certificates = Watched(lambda: tls.Certificates(*files), *filter(None, files))
         elif not (options.listen.is_local or options.private):
             log.warning("Tokens and tensors cross the network unencrypted. Give --tls-cert.")
-        self.watched = [each for each in (self._tokens, self._certificates) if each]
+        self.watched: list[Watched[Any]] = [w for w in (self._tokens, self.certificates) if w]
+        uses = {
+            "tokens": self._tokens,
+            "tls": self.certificates,
+            "mutual_tls": options.tls_client_ca,
+        }
+        log.info("Access", extra={name: bool(used) for name, used in uses.items()})
+
+    def _load_tokens(self, path: str) -> Tokens:
+        tokens = Tokens(path)
+        names = set(tokens.users.values())
+        log.log(
+            logging.INFO if names else logging.WARNING, "Tokens read", extra={"users": len(names)}
+        )
+        for admin in sorted(set(self._admins) - names):
+            log.warning("One of --admins is not in the token file", extra={"user": admin})
+        return tokens
 
     def credentials(self) -> grpc.ServerCredentials | None:
-        if not (watched := self._certificates):
+        if not (watched := self.certificates):
             return None
         in_use = watched.value
 
         def renewed() -> Any:  # gRPC asks at each new connection.
             nonlocal in_use
             previous, in_use = in_use, watched.value
-            return None if in_use is previous else in_use
+            return None if in_use is previous else in_use.for_grpc
 
-        return grpc.dynamic_ssl_server_credentials(in_use, renewed, self._checks_certificates)
+        return grpc.dynamic_ssl_server_credentials(
+            in_use.for_grpc, renewed, self._checks_certificates
+        )
 
     @property
     def edition(self) -> object:
@@ -65,10 +75,8 @@ class Access:
             return _token_owner(self._tokens.value, context)
         if not self._checks_certificates:
             return ANONYMOUS
-        facts = context.auth_context()
-        for field in ("x509_common_name", "x509_subject_alternative_name"):
-            if name := next(iter(facts.get(field, ())), b""):
-                return str(name.decode(errors="backslashreplace"))
+        if name := self._name_on(next(iter(context.auth_context().get("x509_pem_cert", ())), b"")):
+            return name
         raise Unauthenticated("the client's certificate has no name. Give it a common name.")
 
     def is_admin(self, user: str) -> bool:

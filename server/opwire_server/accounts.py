@@ -1,5 +1,6 @@
 """What each user has on one worker: a meter for memory, and a count of running requests."""
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -7,17 +8,30 @@ from contextlib import contextmanager
 
 from opwire_kernels.cpu import machine
 from opwire_kernels.device import Device
+from opwire_kernels.memory import overhead
 from opwire_kernels.memory.meter import Meter
+from opwire_ops.units import format_bytes
 from opwire_server.admission import too_many
 from opwire_server.limits import Limits
+
+log = logging.getLogger("opwire.worker")
 
 
 class Accounts:
     def __init__(self, name: str, device: Device, limits: Limits) -> None:
-        asked = limits.memory_limit
-        limit = asked if asked and asked <= device.memory else device.spare_memory()
+        limit, subject = limits.memory_limit, f"the {name} worker's memory limit (--memory-limit)"
+        if not limit or limit > device.memory:
+            limit = device.spare_memory()
+            subject += f", of the {format_bytes(device.memory)} that it has in all,"
+        for flag, asked in {
+            "--memory-limit": limits.memory_limit,
+            "--user-memory-limit": limits.user_memory_limit,
+        }.items():
+            if asked and asked > limit:
+                about = {"flag": flag, "in_force": format_bytes(limit)}
+                log.warning("A limit is more than the worker has, and has no effect", extra=about)
         device.cap_pool(limit)
-        self.worker = Meter(limit, f"the {name} worker's memory limit (--memory-limit)")
+        self.worker = Meter(limit, subject)
         self._host = Meter(machine.spare_memory(), f"the host's memory for the {name} worker")
         self._name, self._device, self._limits = name, device, limits
         self._meters: dict[str, Meter] = {}
@@ -30,9 +44,6 @@ class Accounts:
             self._meters.setdefault(user, Meter(self._limits.user_memory_limit, name, self.worker))
         return self._meters[user]
 
-    def host_meter(self, user: str) -> Meter:
-        return self.meter(user) if self._device.kind == "cpu" else self._host
-
     @contextmanager
     def working_for(self, user: str) -> Iterator[None]:
         """Charge this thread's allocations to `user`."""
@@ -43,8 +54,10 @@ class Accounts:
                 raise too_many(what, self._limits.max_running, "--max-running")
             self._running[user] += 1
         try:
-            self._device.charge(self.meter(user), self.host_meter(user))
-            yield
+            host = self.meter(user) if self._device.kind == "cpu" else self._host
+            self._device.charge(self.meter(user), host)
+            with overhead.paid_from(host):
+                yield
         finally:
             with self._lock:
                 self._running[user] -= 1

@@ -42,18 +42,19 @@ class Turns:
 class Admission:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self.calls: Counter[str] = Counter()
+        self.calls: Counter[tuple[str, bool]] = Counter()
         self.buffered: Counter[str] = Counter()
 
     @contextmanager
-    def call(self, user: str) -> Iterator[None]:
-        if self.calls[user] >= self._limits.max_calls:
+    def call(self, user: str, is_work: bool) -> Iterator[None]:
+        """Leases must be renewed, and sessions ended, however many streams are open."""
+        if self.calls[user, is_work] >= self._limits.max_calls:
             raise too_many("open calls", self._limits.max_calls, "--max-calls")
-        self.calls[user] += 1
+        self.calls[user, is_work] += 1
         try:
             yield
         finally:
-            self.calls[user] -= 1
+            self.calls[user, is_work] -= 1
 
     def hold(self, user: str, size: int) -> None:
         """Count a message. Small ones always pass, so that leases and cancellations do."""

@@ -16,6 +16,7 @@ import grpc
 
 from opwire_ops.errors import DeadlineExceeded, Error, InvalidArgument, Unauthenticated
 from opwire_protos.errors import DETAILS_KEY, code_of, encode_error, shortened_message
+from opwire_protos.tensors import MAX_MESSAGE_BYTES
 from opwire_server.access import Access
 from opwire_server.admission import Admission
 from opwire_server.limits import Limits
@@ -27,6 +28,7 @@ R = TypeVar("R")
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 Recorder: TypeAlias = Callable[[str, str, str, float], None]  # Method, code, reason, seconds.
 
+SMALL_MESSAGE_BYTES = 64 << 10
 _STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode}
 _CLIENTS_ID = re.compile(r"[\w.-]{1,64}", re.A)
 
@@ -40,26 +42,35 @@ class Gate:
     limits: Limits
     record: Recorder | None = None
 
-    def unary(self, method: str, answer: Callable[["Call", bytes], Awaitable[bytes]]) -> Any:
-        """To gRPC its request is a stream, so that none is read before its caller is let in."""
+    def unary(
+        self,
+        method: str,
+        answer: Callable[["Call", bytes], Awaitable[bytes]],
+        most_bytes: int = MAX_MESSAGE_BYTES,
+    ) -> Any:
+        """To gRPC its request is a stream, so that none is read before its caller is let in.
+
+        A method with smaller messages is no work, and its calls are counted apart.
+        """
 
         async def serve(call: Call) -> bytes:
             if (message := await call.read_in_time()) is None:
                 raise InvalidArgument("the call has no request message.", "BAD_MESSAGE")
-            async with call.request(message):
+            async with call.request(message, most_bytes):
                 return await answer(call, message)
 
-        return grpc.stream_unary_rpc_method_handler(self._handler(method, serve))
+        is_work = most_bytes == MAX_MESSAGE_BYTES
+        return grpc.stream_unary_rpc_method_handler(self._handler(method, serve, is_work))
 
     def stream(self, method: str, serve: Callable[["Call"], Awaitable[None]]) -> Any:
-        return grpc.stream_stream_rpc_method_handler(self._handler(method, serve))
+        return grpc.stream_stream_rpc_method_handler(self._handler(method, serve, True))
 
-    def _handler(self, method: str, serve: Callable[["Call"], Awaitable[R]]) -> Any:
+    def _handler(self, method: str, serve: Callable[["Call"], Awaitable[R]], is_work: bool) -> Any:
         async def handle(_: object, context: Context) -> R:
             call = Call(self, method, context)
             try:
                 call.authenticate()
-                with self.admission.call(call.user):
+                with self.admission.call(call.user, is_work):
                     return await serve(call)
             except Error as error:
                 status = encode_error(call.failed(error))
@@ -73,10 +84,15 @@ class Gate:
 
 
 class Call:
-    """One RPC. A stream carries several requests, one after another."""
+    """One RPC. A stream carries several requests, one after another.
+
+    Attributes:
+        partial_failure: An error that the current reply holds in place of a tensor.
+    """
 
     def __init__(self, gate: Gate, method: str, context: Context) -> None:
         self.user = self.worker = ""
+        self.partial_failure: Error | None = None
         self.context, self._gate, self._method = context, gate, method
         self._peer = unquote(context.peer()).removeprefix("ipv4:").removeprefix("ipv6:")
         given = dict(context.invocation_metadata() or ()).get("x-request-id", "")
@@ -130,11 +146,18 @@ class Call:
             raise asyncio.CancelledError from None
 
     @asynccontextmanager
-    async def request(self, message: bytes) -> AsyncIterator[None]:
+    async def request(
+        self, message: bytes, most_bytes: int = MAX_MESSAGE_BYTES
+    ) -> AsyncIterator[None]:
         """The life of one request. An Error ends the call, which reports it."""
         gate, self._began, self.worker = self._gate, time.monotonic(), ""
         if self._edition is not gate.access.edition:
             self.authenticate()
+        if len(message) > most_bytes:
+            raise InvalidArgument(
+                f"the limit on a message to {self._method} is {most_bytes:,} bytes.",
+                "LIMIT_EXCEEDED",
+            )
         gate.admission.hold(self.user, len(message))
         try:
             if seconds := gate.limits.request_timeout:
@@ -148,7 +171,11 @@ class Call:
             raise
         finally:
             gate.admission.release(self.user, len(message))
-        self._finish("OK")
+        if error := self.partial_failure:
+            self.partial_failure = None
+            self.failed(error)
+        else:
+            self._finish("OK")
 
     @asynccontextmanager
     async def _limited_to(self, seconds: float) -> AsyncIterator[None]:

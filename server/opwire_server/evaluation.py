@@ -3,14 +3,12 @@
 from opwire_kernels.device import Array, Device
 from opwire_kernels.executor import guarded, run_isolating
 from opwire_kernels.fusion.evaluate import compact
-from opwire_kernels.interrupts import checkpoint, watching
+from opwire_kernels.interrupts import acquired, checkpoint, watching
 from opwire_ops.errors import Error, InvalidArgument
 from opwire_protos.v1.session_pb2 import EvaluateRequest
 from opwire_server.link import Caller
 from opwire_server.programs import program_of_graph
 from opwire_server.session import Session
-
-_WAIT_SECONDS = 0.05
 
 
 def _require(holds: object, requirement: str) -> None:
@@ -58,16 +56,12 @@ class Evaluation:
             attempt.raise_if_abandoned()
             caller.raise_if_expired()
 
-        while not attempt.lock.acquire(timeout=_WAIT_SECONDS):
-            checkpoint()  # It is for a copy that only waits.
-        try:
+        with acquired(attempt.lock):
             if not attempt.is_done:
                 _require(session.held.keys().isdisjoint(self._new), "a new handle is in use")
                 with session.room_for(len(self._keep)), watching(check):
                     self._run(device, session, values)
                     session.commit(attempt, {handle: values[handle] for handle in self._keep})
-        finally:
-            attempt.lock.release()
 
     def _run(self, device: Device, session: Session, values: dict[int, Array | Error]) -> None:
         last_reader = {h: at for at, (_, inputs, _) in enumerate(self._calls) for h in inputs}

@@ -62,7 +62,7 @@ def _stop_event(private: bool, access: Access) -> asyncio.Event:
 async def _start_monitor(address: Address, workers: Workers, gate: Gate, health: Health) -> None:
     from opwire_server.metrics import Metrics  # Most servers are private, and start sooner without.
 
-    metrics = Metrics(workers, gate.admission)
+    metrics = Metrics(workers, gate)
     gate.record = metrics.record
     address = await Monitor(metrics.page, health.is_serving).start(address)
     log.info("Serving metrics", extra={"address": str(address)})
@@ -103,17 +103,17 @@ async def serve(options: Options, address: Address) -> None:
         if options.metrics_listen:
             await _start_monitor(options.metrics_listen, workers, gate, health)
         address = listening.bind(server, address, gate.access.credentials(), options.private)
-        await health.publish()
         await server.start()
-        followers = [asyncio.create_task(each.follow()) for each in (health, *gate.access.watched)]
-        followers.append(asyncio.create_task(_shrink_at_rest(workers)))
+        chores = [health.follow(), _shrink_at_rest(workers)]
+        chores += [each.follow() for each in gate.access.watched]
+        followers = [*map(asyncio.create_task, chores)]
         print(f"opwire {VERSION} ({', '.join(workers.all)}) is listening on {address}", flush=True)
 
         await stop.wait()
         log.info("Draining")
         for follower in followers:
             follower.cancel()
-        await health.drain()
+        health.drain()
         services.relay.drain()
         await _drain(server, 0 if options.private else options.limits.drain_timeout, stop)
     finally:

@@ -29,7 +29,8 @@ class Unit(NamedTuple):
             value = math.nan
         if not self.least <= value <= self.most:
             bounds = f"from {self.show(self.least)} to {self.show(self.most)}"
-            raise InvalidArgument(f"it must be {bounds}, not {quote(text)}.")
+            kind = "a plain number " * (self.metavar != "SIZE")
+            raise InvalidArgument(f"it must be {kind}{bounds}, not {quote(text)}.")
         return value
 
 
@@ -54,9 +55,9 @@ class Limits:
     max_calls: int = _limit(COUNT, 4096, "a user's open gRPC calls, idle streams included")
     max_buffered: int = _limit(
         SIZE,
-        max(usable_memory() >> 24 << 20, MAX_MESSAGE_BYTES),
+        max(usable_memory() >> 25 << 20, MAX_MESSAGE_BYTES),
         "the messages of a user's unfinished requests, without their chunks",
-        "a 16th of the memory, at least 64 MiB",
+        "a 32nd of the memory, at least 64 MiB",
     )
     max_sessions: int = _limit(COUNT, 1024, "a user's sessions on a worker")
     max_kernels: int = _limit(

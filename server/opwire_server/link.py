@@ -42,6 +42,7 @@ class Kind(enum.IntEnum):
     END_OWN = enum.auto()  # An EndSessionRequest
     END_ANY = enum.auto()  # An EndSessionRequest
     SEND = enum.auto()  # No message
+    NOTE = enum.auto()  # A google.rpc.Status that is part of the result, for the log
     RESULT = enum.auto()  # The response that goes with the request
     ERROR = enum.auto()  # A google.rpc.Status
 
@@ -76,9 +77,12 @@ class Frame(NamedTuple):
         sizes = (len(self.message), self.payload_size)
         return _HEADER.pack(self.kind, *sizes, deadline, len(names)) + names
 
+    def error(self) -> Error:
+        return decode_error(self.message) or Error("a worker sent an unreadable error.")
+
     def checked(self) -> "Frame":
         if self.kind is Kind.ERROR:
-            raise decode_error(self.message) or Error("a worker sent an unreadable error.")
+            raise self.error()
         return self
 
 
@@ -98,14 +102,16 @@ class WorkerEnd:
 
     def receive(self) -> Frame:
         kind, length, _, deadline, names = _HEADER.unpack(self._receive(_HEADER.size))
-        rest = memoryview(self._receive(names + length))
-        request_id, peer, user = str(rest[:names], "utf-8").split("\0", 2)
-        return Frame(Kind(kind), bytes(rest[names:]), 0, Caller(user, request_id, peer, deadline))
+        request_id, peer, user = self._receive(names).decode().split("\0", 2)
+        return Frame(Kind(kind), self._receive(length), 0, Caller(user, request_id, peer, deadline))
 
-    def _receive(self, count: int) -> bytearray:
-        buffer = bytearray(count)
-        self.receive_into(memoryview(buffer))
-        return buffer
+    def _receive(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:  # It takes one round, and so no copy, unless a signal comes.
+            if not (part := self._socket.recv(count - len(data), socket.MSG_WAITALL)):
+                raise Disconnected
+            data += part
+        return data
 
     def receive_into(self, view: memoryview) -> None:
         while view:

@@ -75,9 +75,15 @@ class _Handler(logging.Handler):
             time.sleep(0.005)
 
 
+def _shows_no_metadata(record: logging.LogRecord) -> bool:
+    """gRPC logs a value that is not UTF-8, and that may be a token with one stray byte."""
+    return not str(record.msg).startswith("Invalid encoding")
+
+
 def configure(level: str, form: str, **constants: str) -> None:
     handler = _Handler()
     handler.setFormatter(_Formatter(form == "json", constants))
+    handler.addFilter(_shows_no_metadata)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("opwire").setLevel(level.upper())  # Libraries' debug lines may hold anything.
     logging.captureWarnings(True)

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from opwire_ops.version import VERSION
-from opwire_server.admission import Admission
+from opwire_server.calls import Gate
 from opwire_server.workers import Workers
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 600)
@@ -30,8 +30,8 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, workers: Workers, admission: Admission) -> None:
-        self._workers, self._admission = workers, admission
+    def __init__(self, workers: Workers, gate: Gate) -> None:
+        self._workers, self._admission, self._access = workers, gate.admission, gate.access
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = prometheus.CollectorRegistry()
         self._requests = prometheus.Counter(
@@ -63,6 +63,11 @@ class Metrics(Collector):
         calls, buffered = self._admission.calls.total(), self._admission.buffered.total()
         yield GaugeMetricFamily("opwire_open_calls", "Open gRPC calls.", calls)
         yield GaugeMetricFamily("opwire_buffered_bytes", "Unfinished requests' messages.", buffered)
+        stale = sum(each.is_stale for each in self._access.watched)
+        yield GaugeMetricFamily("opwire_reloads_failing", "Edits that could not be loaded.", stale)
+        if certificates := self._access.certificates:
+            name, when = "opwire_certificate_expiry_seconds", certificates.value.expires.timestamp()
+            yield GaugeMetricFamily(name, "When the certificate expires, in Unix time.", when)
 
     def page(self) -> bytes:
         return prometheus.generate_latest(self._registry)

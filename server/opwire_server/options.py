@@ -1,13 +1,16 @@
 """The flags of `opwire serve`."""
 
 import argparse
+import difflib
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from opwire_ops.errors import InvalidArgument
 from opwire_protos.addresses import DEFAULT_ADDRESS, Address, parse_address
-from opwire_server.flags import Flags, one_of
+from opwire_protos.tokens import DiscreetParser
+from opwire_server.flags import Flags, one_of, variable_of
 from opwire_server.limits import COUNT, Limits, flag_of
 
 _DESCRIPTION = """\
@@ -34,6 +37,10 @@ _INHERITED_BY_PRIVATE = {
     "--cache-size",
     "--hang-timeout",
 }
+_CLIENT_VARIABLES = [
+    f"OPWIRE_{name}"
+    for name in ("SERVER", "TOKEN", "TLS", "TLS_CA", "TLS_SERVER_NAME", "CLIENT_CERT", "CLIENT_KEY")
+]
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,7 @@ def _add_serving(flags: Flags) -> None:
     flags.add(
         "--threads",
         "N",
-        "threads for CPU kernels (default: every core)",
+        "threads for CPU kernels (default: the cores that it may use)",
         COUNT._replace(most=4096).read,
     )
     flags.add("--cache-dir", "FOLDER", "where compiled kernels are kept (default: ~/.cache/opwire)")
@@ -136,7 +143,7 @@ def _add_monitoring(flags: Flags) -> None:
 
 def declare_flags() -> Flags:
     flags = Flags(
-        argparse.ArgumentParser(
+        DiscreetParser(
             "opwire serve",
             "%(prog)s [FLAG ...]",
             _DESCRIPTION,
@@ -167,6 +174,14 @@ def _contradiction(options: Options, chose_devices: bool) -> str | None:
     return None
 
 
+def misspelt_variables() -> dict[str, str]:
+    """Those that are set and look like a flag's, each with that one."""
+    known = [*map(variable_of, declare_flags().parse([], ())), *_CLIENT_VARIABLES]
+    unknown = (name for name in os.environ if name.startswith("OPWIRE_") and name not in known)
+    near = {name: difflib.get_close_matches(name, known, 1, 0.88) for name in unknown}
+    return {name: found[0] for name, found in near.items() if found}
+
+
 def parse_options() -> Options:
     flags, private = declare_flags(), _PRIVATE in sys.argv
     words = [word for word in sys.argv[1:] if word != _PRIVATE]
@@ -182,6 +197,7 @@ def parse_options() -> Options:
     if not (options.listen.is_local or is_guarded or options.insecure):
         raise InvalidArgument(
             f"other machines can reach {options.listen}, and nothing says who may call. Give "
-            "--token-file or --tls-client-ca, or add --insecure on a network that you trust."
+            "--token-file or --tls-client-ca, or on a network that you trust, --insecure. As "
+            "variables they are OPWIRE_TOKEN_FILE, OPWIRE_TLS_CLIENT_CA and OPWIRE_INSECURE=1."
         )
     return options

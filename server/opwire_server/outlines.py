@@ -2,16 +2,23 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from opwire_protos.fields import Malformed, fields
 from opwire_protos.v1 import op_service_pb2, session_pb2
-from opwire_protos.v1.tensor_pb2 import Tensor
 
 _ROUTING_FIELDS = {"device", "session", "execute", "graph", "evaluate", "chunk"}
 _MAX_VISITED = 20_000
+PARSED_BYTES_PER_BYTE = 40  # As measured for a graph of empty nodes, which is the worst.
+
+# By field number, the ways from a message down to bulk data, which is None.
+Paths: TypeAlias = Mapping[int, Any]
+_TENSOR: Paths = {3: None}
+EXECUTE_DATA: Paths = {2: _TENSOR}
+RUN_DATA: Paths = {1: EXECUTE_DATA, 2: {2: _TENSOR}, 4: {3: _TENSOR}}
+ONNX_DATA: Paths = {1: {7: {5: {9: None}}}}  # model.graph.initializer.raw_data
 
 
 def _routing_pool() -> descriptor_pool.DescriptorPool:
@@ -21,11 +28,14 @@ def _routing_pool() -> descriptor_pool.DescriptorPool:
         *(op_service_pb2.ExecuteRequest, op_service_pb2.GraphRequest, op_service_pb2.RunRequest),
         *(session_pb2.EvaluateRequest, session_pb2.RenewSessionRequest, session_pb2.SessionRef),
     ):
-        kind.DESCRIPTOR.CopyToProto(message := file.message_type.add())
-        message.ClearField("nested_type")
-        for each in list(message.field):
-            if each.name not in _ROUTING_FIELDS or each.type_name.endswith(".Graph"):
-                message.field.remove(each)
+        kind.DESCRIPTOR.CopyToProto(whole := descriptor_pb2.DescriptorProto())
+        outline = file.message_type.add(name=whole.name)
+        for each in whole.field:
+            if each.name in _ROUTING_FIELDS and not each.type_name.endswith(".Graph"):
+                if each.HasField("oneof_index"):  # Each switch within a oneof would allocate.
+                    each.oneof_index = len(outline.oneof_decl)
+                    outline.oneof_decl.add(name=f"only_{each.name}")
+                outline.field.append(each)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return pool
@@ -43,22 +53,16 @@ ExecuteRoute, RunRoute, RenewRoute = map(
 )
 
 
-def _tensor_paths(kind: Any) -> Mapping[int, Any]:
-    """By field number, the ways from a message down to tensors' data, which is None."""
-    if kind is Tensor.DESCRIPTOR:
-        return {Tensor.DATA_FIELD_NUMBER: None}
-    leading = (each for each in kind.fields if each.message_type)
-    return {
-        each.number: _tensor_paths(each.message_type)
-        for each in leading
-        if each.message_type.name.endswith(("Request", "Tensor"))
-    }
+def kind_of(route: Any) -> str | None:
+    """The one field that a RunRoute has."""
+    present = route.ListFields()
+    return str(present[0][0].name) if len(present) == 1 else None
 
 
-def structure_bytes(kind: Any, message: bytes) -> int:
-    """At least as many bytes as the message has that are not a tensor's data."""
+def structure_bytes(message: bytes, data: Paths) -> int:
+    """At least as many bytes as the message has that are not bulk data."""
     size, visited = len(message), 0
-    unread = [(_tensor_paths(kind.DESCRIPTOR), 0, size)]
+    unread = [(data, 0, size)] if data else []
     with suppress(Malformed):
         while unread:
             paths, *span = unread.pop()

@@ -7,7 +7,7 @@ from opwire_protos import chunks
 from opwire_protos.errors import parse
 from opwire_server.calls import Call
 from opwire_server.link import Frame, FrontEnd, Kind
-from opwire_server.outlines import RunRoute
+from opwire_server.outlines import RunRoute, kind_of
 from opwire_server.worker_process import WorkerProcess
 from opwire_server.workers import Workers
 
@@ -25,7 +25,7 @@ async def _upload(call: Call, link: FrontEnd, size: int) -> None:
             raise _bad_stream(f"the stream ended after {sent} of {size} bytes")
         if (chunk := chunks.decode_chunk(message)) is None:
             request = parse(RunRoute, message)
-            if not request.HasField("chunk"):
+            if kind_of(request) != "chunk":
                 raise _bad_stream(f"a new request came after {sent} of {size} bytes")
             chunk = memoryview(request.chunk)
         sent += len(chunk)
@@ -48,6 +48,8 @@ async def _pass_on(call: Call, worker: WorkerProcess, message: bytes) -> None:
         if reply.kind is Kind.SEND:
             await _upload(call, link, reply.payload_size)
             reply = await link.receive()
+        if reply.kind is Kind.NOTE:
+            call.partial_failure, reply = reply.error(), await link.receive()
         if reply.kind is Kind.RESULT:
             await call.write_in_time(reply.message)
             await _download(call, link, reply.payload_size)
@@ -86,7 +88,7 @@ class Relay:
     def _route(self, message: bytes) -> WorkerProcess | None:
         """The worker for a request, or None for an empty chunk, which is harmless."""
         request = parse(RunRoute, message)
-        match request.WhichOneof("kind"):
+        match kind_of(request):
             case "execute":
                 return self._workers.for_device(request.execute.device)
             case "graph":
@@ -95,4 +97,4 @@ class Relay:
                 return self._workers.for_session(request.evaluate.session.device)
             case "chunk" if not request.chunk:
                 return None
-        raise _bad_stream("a chunk or an empty message came where a request was due")
+        raise _bad_stream("a chunk, or an empty or mixed message, came where a request was due")

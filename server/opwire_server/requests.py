@@ -1,24 +1,22 @@
 """What a device's worker does with each kind of request."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 from google.protobuf.message import Message
 
 from opwire_kernels import cache
-from opwire_kernels.device import Array, Device
+from opwire_kernels.device import Device
 from opwire_kernels.executor import run_program
 from opwire_kernels.interrupts import watching
+from opwire_kernels.memory import overhead
 from opwire_kernels.planner import PLANS, Program
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import Error, InvalidArgument, ResourceExhausted
 from opwire_ops.op import find_op
 from opwire_protos import tensors
-from opwire_protos.errors import parse
+from opwire_protos.errors import encode_error, parse
 from opwire_protos.graphs import decode_attrs
-from opwire_protos.sessions import encode_failure
+from opwire_protos.sessions import MAX_RENEWAL_BYTES, encode_failure
 from opwire_protos.tensors import MAX_MESSAGE_BYTES, Announced
 from opwire_protos.v1.op_service_pb2 import (
     ExecuteRequest,
@@ -33,18 +31,17 @@ from opwire_protos.v1.session_pb2 import (
     ListSessionsResponse,
     RenewSessionRequest,
     RenewSessionResponse,
+    SessionRef,
 )
-from opwire_protos.v1.tensor_pb2 import Tensor
+from opwire_server import outlines, transfers
 from opwire_server.accounts import Accounts
 from opwire_server.evaluation import Evaluation
 from opwire_server.link import Frame, Kind, WorkerEnd
-from opwire_server.outlines import structure_bytes
 from opwire_server.programs import program_of_call, program_of_graph
 from opwire_server.sessions import Sessions
 from opwire_server.settings import WorkerSettings
 
-_FREE_STRUCTURE_BYTES = 64 << 10
-_PLAN_BYTES_PER_BYTE = 64
+_SMALL_BYTES = 64 << 10
 
 
 def _read_call(request: ExecuteRequest) -> tuple[Program, list[Announced]]:
@@ -58,19 +55,6 @@ def _read_call(request: ExecuteRequest) -> tuple[Program, list[Announced]]:
         attrs = decode_attrs(request.attributes)
     specs = tuple(each.spec if each else None for each in inputs)
     return program_of_call(op.name, specs, attrs, request.outputs), [*filter(None, inputs)]
-
-
-def _read_tensors(messages: Iterable[Tensor]) -> list[Announced]:
-    inputs = [tensors.decode_tensor(each, f"input {n}") for n, each in enumerate(messages)]
-    if None in inputs:
-        raise InvalidArgument(f"input {inputs.index(None)} is an empty message.", "BAD_TENSOR")
-    return [*filter(None, inputs)]
-
-
-def _reply(link: WorkerEnd, response: RunResponse, into: Any, arrays: Iterable[HostArray]) -> None:
-    payload = tensors.encode_tensors(arrays, into)
-    message = response.SerializeToString()
-    link.send(Frame(Kind.RESULT, message, tensors.payload_size(payload)), *payload)
 
 
 def _open_device(name: str, threads: int | None) -> Device:
@@ -100,22 +84,29 @@ class Runner:
             link.send(Frame(Kind.RESULT, self._manage(link, frame).SerializeToString()))
             return
         with self._accounts.working_for(frame.caller.user), watching(link.raise_if_cancelled):
-            kind = ExecuteRequest if frame.kind is Kind.EXECUTE else RunRequest
-            with self._room_to_plan(kind, frame):
-                if kind is ExecuteRequest:
-                    self._execute(link, parse(ExecuteRequest, frame.message))
-                elif (request := parse(RunRequest, frame.message)).HasField("evaluate"):
-                    self._evaluate(link, frame, request.evaluate)
-                else:
-                    self._run(link, request)
+            if len(frame.message) > _SMALL_BYTES:
+                self._pay_for_parsing(link, frame)
+            if frame.kind is Kind.EXECUTE:
+                self._execute(link, parse(ExecuteRequest, frame.message))
+            elif (request := parse(RunRequest, frame.message)).HasField("evaluate"):
+                self._evaluate(link, frame, request.evaluate)
+            else:
+                self._run(link, request)
 
-    def _room_to_plan(self, kind: Any, frame: Frame) -> AbstractContextManager[None]:
-        """Nodes, attributes and plans are Python objects, which no allocator of ours sees."""
-        if len(frame.message) <= _FREE_STRUCTURE_BYTES:
-            return nullcontext()
-        size = max(structure_bytes(kind, frame.message) - _FREE_STRUCTURE_BYTES, 0)
-        meter = self._accounts.host_meter(frame.caller.user)
-        return meter.holding(size * _PLAN_BYTES_PER_BYTE, "planning the request")
+    def _pay_for_parsing(self, link: WorkerEnd, frame: Frame) -> None:
+        data = outlines.EXECUTE_DATA if frame.kind is Kind.EXECUTE else outlines.RUN_DATA
+        size = outlines.structure_bytes(frame.message, data) * outlines.PARSED_BYTES_PER_BYTE
+        try:
+            overhead.spend(size)
+        except ResourceExhausted:
+            if frame.kind is Kind.EXECUTE:
+                raise
+            # The request may itself release the memory that it needs.
+            session = parse(outlines.RunRoute, frame.message).evaluate.session
+            if not 0 < session.ByteSize() <= MAX_RENEWAL_BYTES:
+                raise
+            with self._sessions.visit(link, frame, parse(SessionRef, session.SerializeToString())):
+                overhead.spend(size)
 
     def _manage(self, link: WorkerEnd, frame: Frame) -> Message:
         user = None if frame.kind in (Kind.LIST_ALL, Kind.END_ANY) else frame.caller.user
@@ -130,6 +121,9 @@ class Runner:
 
     def out_of_memory(self, error: MemoryError) -> Error:
         return self._device.out_of_memory(error)
+
+    def rest(self) -> None:
+        self._device.rest()
 
     def is_broken(self) -> bool:
         return self._device.is_broken()
@@ -164,49 +158,42 @@ class Runner:
         if request.HasField("execute"):
             program, inputs = _read_call(request.execute)
         else:
-            inputs = _read_tensors(request.graph.inputs)
+            inputs = transfers.read_tensors(request.graph.inputs)
             program = program_of_graph(request.graph.graph.SerializeToString(deterministic=True))
         response = RunResponse()
         response.result.device = self._name
-        _reply(link, response, response.result.outputs, self._compute(link, program, inputs))
+        outputs = self._compute(link, program, inputs)
+        transfers.reply(link, response, response.result.outputs, outputs)
 
     def _compute(
         self, link: WorkerEnd, program: Program, inputs: Sequence[Announced]
     ) -> list[HostArray]:
         if any(each.data is None for each in inputs):
             program.first_segment([each.spec for each in inputs])  # Refuse before the upload.
-        arrays = self._receive(link, inputs)
-        outputs = run_program(self._device, program, arrays)
-        return [self._device.download(each) for each in outputs]
+        outputs = run_program(self._device, program, transfers.receive(self._device, link, inputs))
+        return transfers.download(self._device, outputs)
 
     def _evaluate(self, link: WorkerEnd, frame: Frame, request: EvaluateRequest) -> None:
         device = self._device
         with self._sessions.visit(link, frame, request.session) as session:
-            evaluation = Evaluation(request)
-            uploads = self._receive(link, _read_tensors(request.tensors))
-            evaluation.run_once(device, session, uploads, frame.caller)
+            overhead.spend_on_values(len(request.keep) + len(request.fetch), 0)
+            evaluation, inputs = Evaluation(request), transfers.read_tensors(request.tensors)
+            if session.has_run(request.request_id):
+                transfers.discard(device, link, inputs)
+            else:
+                uploads = transfers.receive(device, link, inputs)
+                evaluation.run_once(device, session, uploads, frame.caller)
             held = {handle: session.find(handle) for handle in (*request.keep, *request.fetch)}
             response = RunResponse()
             response.evaluated.lease_seconds = self._sessions.lease
             for handle, each in held.items():
                 if isinstance(each, Error):
-                    response.evaluated.outcomes.add(handle=handle, failure=encode_failure(each))
+                    failure = encode_failure(each, frame.caller.request_id)
+                    response.evaluated.outcomes.add(handle=handle, failure=failure)
                 else:
                     response.evaluated.outcomes.add(handle=handle, shape=each.shape)
-            wanted = (held[handle] for handle in request.fetch)
-            fetched = [device.download(each) for each in wanted if not isinstance(each, Error)]
-            _reply(link, response, response.evaluated.fetched, fetched)
-
-    def _receive(self, link: WorkerEnd, inputs: Sequence[Announced]) -> list[Array]:
-        self._device.check_room([sum(each.spec.nbytes for each in inputs)], "uint8")
-        payload: list[memoryview] = []
-        arrays = [tensors.make_array(each, payload, self._device.host_buffer) for each in inputs]
-        if payload:
-            link.send(Frame(Kind.SEND, payload_size=tensors.payload_size(payload)))
-            for view in payload:
-                link.receive_into(view)
-        for array in arrays:
-            # Kernels count with a bool's byte, so it must be exactly 0 or 1.
-            if array.dtype == bool and array.view(np.uint8).max(initial=0) > 1:
-                array[...] = array.view(np.uint8) != 0
-        return [*map(self._device.upload, arrays)]
+            wanted = [held[h] for h in request.fetch if not isinstance(held[h], Error)]
+            fetched = transfers.download(device, wanted)
+            if error := next((each for each in held.values() if isinstance(each, Error)), None):
+                link.send(Frame(Kind.NOTE, encode_error(error).SerializeToString()))
+            transfers.reply(link, response, response.evaluated.fetched, fetched)

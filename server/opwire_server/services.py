@@ -14,9 +14,10 @@ from opwire_ops.version import VERSION
 from opwire_protos import versions
 from opwire_protos.descriptions import ServerStatus, encode_signature, encode_status
 from opwire_protos.errors import parse
+from opwire_protos.sessions import MAX_RENEWAL_BYTES
 from opwire_protos.v1 import op_service_pb2
 from opwire_protos.v1.session_pb2 import EndSessionRequest, EndSessionResponse
-from opwire_server.calls import Call, Gate
+from opwire_server.calls import SMALL_MESSAGE_BYTES, Call, Gate
 from opwire_server.link import Frame, Kind
 from opwire_server.outlines import ExecuteRoute, RenewRoute
 from opwire_server.relay import Relay
@@ -56,16 +57,17 @@ class Services:
         self._catalog = op_service_pb2.ListOpsResponse(ops=signatures).SerializeToString()
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        answers = {
-            "Execute": self._execute,
-            "RenewSession": self._renew_session,
+        small = {
             "ListSessions": self._list_sessions,
             "EndSession": self._end_session,
             "ListOps": self._list_ops,
             "GetStatus": self._get_status,
         }
-        ops = {name: self._gate.unary(name, answer) for name, answer in answers.items()}
-        ops["Run"] = self._gate.stream("Run", self.relay.run)
+        gate = self._gate
+        ops = {name: gate.unary(name, each, SMALL_MESSAGE_BYTES) for name, each in small.items()}
+        ops["RenewSession"] = gate.unary("RenewSession", self._renew_session, MAX_RENEWAL_BYTES)
+        ops["Execute"] = gate.unary("Execute", self._execute)
+        ops["Run"] = gate.stream("Run", self.relay.run)
         shapes = {
             name: self._gate.unary(name, functools.partial(self._ask_shapes, kind))
             for name, kind in _SHAPE_REQUESTS.items()

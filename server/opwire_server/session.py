@@ -2,18 +2,17 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from opwire_kernels.device import Array
-from opwire_kernels.interrupts import Interrupted
+from opwire_kernels.interrupts import Interrupted, acquired
 from opwire_kernels.memory.meter import Meter
 from opwire_ops.errors import DataLoss, Error
 
-# A copy of a request can still be on its way when the client releases it, and must not run then.
-_REMEMBERED_RELEASES = 4096
 # A view, an empty tensor or a request's id allocates nothing, but is not free to keep.
 HANDLE_BYTES = 1024
+_RELEASES_PER_TURN = 1024  # Others wait for the lock meanwhile.
 
 
 class Abandoned(Interrupted):
@@ -37,13 +36,18 @@ def _nbytes(held: Array | Error | None) -> int:
 
 
 class Session:
-    """Its tensors are charged by the allocator, and its handles here."""
+    """Its tensors are charged by the allocator, and its handles here.
 
-    def __init__(self, lease: float, meter: Meter) -> None:
+    A copy of a request can still be on its way when the client releases it, and must not run then.
+    So at least the last `remembered` such releases are kept.
+    """
+
+    def __init__(self, lease: float, meter: Meter, remembered: int) -> None:
         self.began = time.monotonic()
         self.nbytes = 0
         self.held: dict[int, Array | Error] = {}
         self._lease, self._meter, self._charged = lease, meter, 0
+        self._remembered = remembered
         self._attempts: dict[int, Attempt] = {}
         self._released: dict[int, None] = {}
         self._has_ended = False
@@ -58,6 +62,14 @@ class Session:
             f"{silence}. Upload or compute it again.",
             "ARRAY_LOST",
         )
+
+    def has_run(self, request_id: int) -> bool:
+        """Whether an earlier copy of the request has. This waits for one that is running."""
+        if not (attempt := self._attempts.get(request_id)):
+            return False
+        with acquired(attempt.lock):
+            attempt.raise_if_abandoned()
+            return attempt.is_done
 
     def attempt(self, request_id: int) -> Attempt:
         with self._lock:
@@ -95,7 +107,11 @@ class Session:
                     self.held[handle] = result
             attempt.is_done = True
 
-    def release(self, handles: Iterable[int]) -> None:
+    def release(self, handles: Sequence[int]) -> None:
+        for start in range(0, len(handles), _RELEASES_PER_TURN):
+            self._release(handles[start : start + _RELEASES_PER_TURN])
+
+    def _release(self, handles: Sequence[int]) -> None:
         with self._lock:
             for handle in handles:
                 if (held := self.held.pop(handle, None)) is not None:
@@ -104,8 +120,8 @@ class Session:
                 if attempt := self._attempts.pop(handle, None):
                     attempt.is_abandoned = True
                 self._released[handle] = None
-                if len(self._released) > 2 * _REMEMBERED_RELEASES:
-                    self._released = dict.fromkeys(list(self._released)[-_REMEMBERED_RELEASES:])
+                if len(self._released) > 2 * self._remembered:
+                    self._released = dict.fromkeys(list(self._released)[-self._remembered :])
             self._refund()
 
     def end(self) -> None:

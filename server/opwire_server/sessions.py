@@ -77,32 +77,37 @@ class Sessions:
                 "TOO_MANY_SESSIONS",
             )
         self._counts[user] += 1
-        return self._entries.setdefault(key, _Entry(Session(self.lease, self._meter_of(user))))
+        # A user's first sessions remember the most, which bounds the sum.
+        remembered = min(max(65_536 // self._counts[user], 64), 4096)
+        session = Session(self.lease, self._meter_of(user), remembered)
+        return self._entries.setdefault(key, _Entry(session))
 
     def _close(self, key: _Key, against_will: bool) -> None:
-        entry = self._entries.pop(key)
-        self._counts[key[0]] -= 1
+        with self._lock:
+            if not (entry := self._entries.pop(key, None)):
+                return
+            self._counts[key[0]] -= 1
         entry.was_taken_away = against_will
-        entry.session.end()
+        entry.session.end()  # Freeing may be slow, so it holds up no other session.
 
     def renew(self, link: WorkerEnd, frame: Frame, reference: SessionRef, end: bool) -> None:
         key = _key(frame, reference)
         if end:
-            with self._lock:
-                if key in self._entries:
-                    self._close(key, against_will=False)
+            self._close(key, against_will=False)
         elif key in self._entries or reference.release:
             with self.visit(link, frame, reference):
                 pass
 
     def end_expired(self) -> None:
+        now, expired = time.monotonic(), []
         with self._lock:
-            now = time.monotonic()
-            for key, entry in list(self._entries.items()) if self.lease else ():
+            for key, entry in self._entries.items() if self.lease else ():
                 if not all(link.is_closed() for link in entry.visitors):
                     entry.renewed = now
                 elif entry.renewed < now - self.lease:
-                    self._close(key, against_will=True)
+                    expired.append(key)
+        for key in expired:
+            self._close(key, against_will=True)
 
     def listed(self, user: str | None) -> list[SessionStatus]:
         """One user's sessions, or everyone's, without those that have only ever been renewed."""
@@ -111,11 +116,12 @@ class Sessions:
 
     def end_named(self, name: str, user: str | None) -> SessionStatus | None:
         with self._lock:
-            for key in self._visible(user):
-                if self._entries[key].name == name:
-                    status = self._status(key)
-                    self._close(key, against_will=True)
-                    return status
+            named = {
+                k: self._status(k) for k in self._visible(user) if self._entries[k].name == name
+            }
+        for key, status in named.items():
+            self._close(key, against_will=True)
+            return status
         return None
 
     def _visible(self, user: str | None) -> list[_Key]:

@@ -20,12 +20,13 @@ from opwire_protos.specs import decode_condition, decode_optional_spec
 from opwire_protos.tensors import MAX_MESSAGE_BYTES
 from opwire_protos.v1 import shape_service_pb2 as shapes
 from opwire_protos.v1.spec_pb2 import Expression
-from opwire_server import process
+from opwire_server import outlines, process
 from opwire_server.limits import Limits
 from opwire_server.link import Frame, Kind, WorkerEnd
 from opwire_shapes import Budget, Options, answer, decompose_graph, infer_call, infer_graph
 from opwire_shapes.limits import MAX_LISTED, MAX_NODES, check_count
 
+_MAX_TEXT = 1 << 16  # Far more than an expression may have.
 _NICENESS = 10  # Where cores are short, ops go first.
 _GC_THRESHOLD = 100_000  # A large graph makes many objects, and few cycles.
 _LEAST_MEMORY = 256 << 20  # With sympy and onnx loaded, it takes half of this at rest.
@@ -35,7 +36,12 @@ def _conditions(
     messages: Sequence[Expression], labels: Mapping[str, str], budget: Budget
 ) -> list[Condition]:
     """Text may call a symbol by its label, such as ``batch size``."""
-    words = sorted((label for label in labels if re.search(r"[^\W\d]", label)), key=len)
+    texts = "\0".join(each.text[:_MAX_TEXT] for each in messages[:MAX_LISTED]) if labels else ""
+    words = []
+    for label in sorted(labels, key=len):
+        budget.check()
+        if label in texts and re.search(r"[^\W\d]", label):
+            words.append(label)
     pattern = words and re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, reversed(words)))})(?!\w)")
     found = []
     for each in messages:
@@ -66,7 +72,10 @@ def _options(
 def _infer_call(message: bytes, budget: Budget) -> Message:
     request = parse(shapes.InferShapesRequest, message)
     with find_op(request.op).blamed():
-        inputs = [*map(decode_optional_spec, request.inputs)]
+        inputs = []
+        for each in request.inputs:
+            budget.check()
+            inputs.append(decode_optional_spec(each))
         attrs = decode_attrs(request.attributes)
     graph = graph_of_call(request.op, inputs, attrs)
     return encode_inference(infer_call(graph, Options(budget=budget)))
@@ -136,6 +145,13 @@ class ShapeAnswerer:
 
     def answer(self, link: WorkerEnd, frame: Frame) -> None:
         at_start = process.resident_bytes()
+        data = outlines.ONNX_DATA if frame.kind is Kind.INFER_ONNX else {}
+        # Parsing is one call, which no check can stop.
+        if (
+            outlines.structure_bytes(frame.message, data) * outlines.PARSED_BYTES_PER_BYTE
+            > self._limit
+        ):
+            raise MemoryError
 
         def check() -> None:
             link.raise_if_cancelled()
@@ -159,6 +175,9 @@ class ShapeAnswerer:
             f"is {format_bytes(self._limit)}. Split the graph.",
             "OUT_OF_MEMORY",
         )
+
+    def rest(self) -> None:
+        return
 
     def is_broken(self) -> bool:
         return False

@@ -2,21 +2,25 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from opwire_protos.errors import parse
 from opwire_protos.v1 import shape_service_pb2 as _registers_descriptor  # noqa: F401
-from opwire_server.calls import Call, Gate
+from opwire_server.calls import SMALL_MESSAGE_BYTES, Call, Context, Gate
 from opwire_server.link import SHAPES
 from opwire_server.services import OP_SERVICE, SHAPE_SERVICE
 from opwire_server.worker_process import WorkerProcess
 from opwire_server.workers import Workers
 
-_FAREWELL_SECONDS = 0.1
+_HEALTH_SERVICE = "grpc.health.v1.Health"
+_MAX_WATCHERS = 1024
+_PATIENCE = 5.0
 
 
 def _served(workers: Workers) -> dict[str, list[WorkerProcess]]:
@@ -26,59 +30,92 @@ def _served(workers: Workers) -> dict[str, list[WorkerProcess]]:
     return {service: needed for service, needed in needs.items() if needed}
 
 
-class Health(health.aio.HealthServicer):  # type: ignore[misc]
+async def _asked_service(context: Context) -> str:
+    with suppress(TimeoutError, DecodeError):
+        message = await asyncio.wait_for(context.read(), _PATIENCE)
+        if isinstance(message, bytes) and len(message) <= 1024:
+            return str(HealthCheckRequest.FromString(message).service)
+        del message  # The error's traceback keeps this frame.
+    return await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "send one HealthCheckRequest.")
+
+
+class Health:
+    """In grpcio's own servicer, one watcher that does not read stops every update."""
+
     def __init__(self, workers: Workers) -> None:
-        super().__init__()
-        self._workers = workers
-        self._watches: set[asyncio.Timeout] = set()
-        self._draining = False
+        self._workers, self._draining = workers, False
+        self._needs = {"": list(workers.all.values()), **_served(workers)}
+        self._watchers: set[asyncio.Event] = set()
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        health_pb2_grpc.add_HealthServicer_to_server(self, server)
+        handlers: dict[str, Any] = {
+            "Check": grpc.stream_unary_rpc_method_handler(self._check),
+            "Watch": grpc.stream_stream_rpc_method_handler(self._watch),
+        }
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(_HEALTH_SERVICE, handlers)]
+        )
 
-    def is_serving(self) -> bool:
-        return not self._draining and all(w.is_healthy for w in self._workers.all.values())
+    def is_serving(self, service: str = "") -> bool:
+        return not self._draining and all(worker.is_healthy for worker in self._needs[service])
 
-    async def publish(self) -> None:
-        self._workers.changed.clear()
-        statuses = health_pb2.HealthCheckResponse
-        for service, needed in {"": self._workers.all.values(), **_served(self._workers)}.items():
-            is_well = all(worker.is_healthy for worker in needed)
-            await self.set(service, statuses.SERVING if is_well else statuses.NOT_SERVING)
+    def _response(self, service: str) -> bytes:
+        status = "SERVICE_UNKNOWN"
+        if service in self._needs:
+            status = "SERVING" if self.is_serving(service) else "NOT_SERVING"
+        return bytes(HealthCheckResponse(status=status).SerializeToString())
+
+    async def _check(self, _: object, context: Context) -> bytes:
+        if (service := await _asked_service(context)) not in self._needs:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service.")
+        return self._response(service)
+
+    async def _watch(self, _: object, context: Context) -> None:
+        service, told, changed = await _asked_service(context), None, asyncio.Event()
+        if len(self._watchers) >= _MAX_WATCHERS:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many watchers. Use Check.")
+        self._watchers.add(changed)
+        try:
+            with suppress(TimeoutError, grpc.aio.BaseError):
+                while True:
+                    changed.clear()
+                    is_last = self._draining  # An open call would hold up the shutdown.
+                    if (response := self._response(service)) != told:
+                        await asyncio.wait_for(context.write(told := response), _PATIENCE)
+                    if is_last:
+                        return
+                    await changed.wait()
+        finally:
+            self._watchers.discard(changed)
+
+    def _wake_watchers(self) -> None:
+        for watcher in self._watchers:
+            watcher.set()
 
     async def follow(self) -> None:
         while await self._workers.changed.wait():
-            await self.publish()
+            self._workers.changed.clear()
+            self._wake_watchers()
 
-    async def drain(self) -> None:
-        """Tell the watchers, and then end their calls, which would hold up a shutdown."""
+    def drain(self) -> None:
         self._draining = True
-        await self.enter_graceful_shutdown()
-        for watch in self._watches:
-            watch.reschedule(asyncio.get_running_loop().time() + _FAREWELL_SECONDS)
+        self._wake_watchers()
 
-    async def Watch(self, request: Any, context: Any) -> None:
-        try:
-            async with asyncio.timeout(_FAREWELL_SECONDS if self._draining else None) as watch:
-                self._watches.add(watch)
-                await super().Watch(request, context)
-        except TimeoutError:
-            return
-        finally:
-            self._watches.discard(watch)
+
+async def _only(request: object) -> AsyncIterator[object]:
+    yield request
 
 
 def add_reflection(server: grpc.aio.Server, workers: Workers, gate: Gate) -> None:
-    names = [*_served(workers), health.SERVICE_NAME, reflection.SERVICE_NAME]
+    names = [*_served(workers), _HEALTH_SERVICE, reflection.SERVICE_NAME]
     servicer = reflection.aio.ReflectionServicer(names)
 
     async def serve(call: Call) -> None:
-        async def requests() -> AsyncIterator[Any]:
-            while (message := await call.read()) is not None:
-                yield parse(reflection_pb2.ServerReflectionRequest, message)
-
-        async for response in servicer.ServerReflectionInfo(requests(), call.context):
-            await call.write_in_time(response.SerializeToString())
+        while (message := await call.read()) is not None:
+            async with call.request(message, SMALL_MESSAGE_BYTES):
+                request = parse(reflection_pb2.ServerReflectionRequest, message)
+                async for response in servicer.ServerReflectionInfo(_only(request), call.context):
+                    await call.write_in_time(response.SerializeToString())
 
     handlers = {"ServerReflectionInfo": gate.stream("ServerReflectionInfo", serve)}
     server.add_generic_rpc_handlers(

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import logging
+import os
 from pathlib import Path
 
 from opwire_ops.errors import InvalidArgument
@@ -39,7 +40,8 @@ def _read(path: str) -> str:
             raise InvalidArgument(f"the token file {path} is larger than 1 MiB.")
         return contents.decode("utf-8-sig")
     except OSError as error:
-        raise InvalidArgument(f"cannot read the token file {path}: {error.strerror}.") from None
+        problem = f"cannot read the token file {path} as user {os.getuid()}: {error.strerror}."
+        raise InvalidArgument(problem) from None
     except UnicodeError:
         raise InvalidArgument(f"the token file {path} is not UTF-8. Save it as that.") from None
 

@@ -21,7 +21,7 @@ class Watched(Generic[T]):
     def __init__(self, load: Callable[[], T], *paths: str) -> None:
         self._load, self._paths = load, paths
         self._loaded = self._stamp()
-        self.value = load()
+        self.value, self.is_stale = load(), False
 
     def _stamp(self) -> object:
         try:
@@ -33,8 +33,9 @@ class Watched(Generic[T]):
     def reload(self) -> None:
         self._loaded, files = self._stamp(), ",".join(self._paths)
         try:
-            self.value = self._load()
+            self.value, self.is_stale = self._load(), False
         except InvalidArgument as error:
+            self.is_stale = True
             log.error(
                 "Not reloaded. The old ones hold", extra={"files": files, "error": str(error)}
             )

@@ -38,6 +38,9 @@ class Handler(Protocol):
 
     def out_of_memory(self, error: MemoryError) -> Error: ...
 
+    def rest(self) -> None:
+        """Give back memory that was kept for reuse."""
+
     def is_broken(self) -> bool:
         """Whether only a new process can go on."""
 
@@ -93,6 +96,7 @@ class _Worker:
         if self._last_work and time.monotonic() > self._last_work + _REST_SECONDS:
             self._last_work = None
             gc.collect()
+            self._handler.rest()
             process.return_free_memory()
 
     def _exit_if_broken(self) -> None:

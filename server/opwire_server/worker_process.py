@@ -25,7 +25,7 @@ log = logging.getLogger("opwire.front")
 
 _START_WAIT = 100.0
 _RESTART_WAIT = 10.0
-_EXIT_WAIT = 2.0
+_EXIT_WAITS = (0.6, 1.0)  # Before it is killed, and after.
 
 
 def _launch(name: str, control: socket.socket, options: Options) -> subprocess.Popen[bytes]:
@@ -149,9 +149,9 @@ class WorkerProcess:
             return None
         self._links.close()
         # The second wait ends too: a process that is stuck in a driver must not stop its successor.
-        for _ in range(2):
+        for seconds in _EXIT_WAITS:
             with suppress(subprocess.TimeoutExpired):
-                return await asyncio.to_thread(self._process.wait, _EXIT_WAIT)
+                return await asyncio.to_thread(self._process.wait, seconds)
             self._process.kill()
         return None
 

@@ -85,7 +85,10 @@ class Workers:
         if not device and "cpu" in self.all:
             return self.all["cpu"]
         if not self.devices:
-            raise Unavailable("this server only infers shapes, and runs no ops.", "NO_SUCH_SERVICE")
+            raise Unavailable(
+                "this server only infers shapes. Connect to one with the op service.",
+                "NO_SUCH_SERVICE",
+            )
         why = f": {self._why_no_gpu}" if device != "cpu" and not gpus else ""
         names = " or ".join(worker.name for worker in self.devices)
         raise InvalidArgument(f"the server has no {device}{why}. Use {names}.", "NO_SUCH_DEVICE")
@@ -100,5 +103,8 @@ class Workers:
 
     def for_shapes(self) -> WorkerProcess:
         if SHAPES not in self.all:
-            raise Unavailable("this server only runs ops, and infers no shapes.", "NO_SUCH_SERVICE")
+            raise Unavailable(
+                "this server only runs ops. Connect to one with the shape service.",
+                "NO_SUCH_SERVICE",
+            )
         return self.all[SHAPES]

@@ -58,7 +58,7 @@ def compose(*words, **options):
 
 @functools.cache
 def base_image():
-    """$BASE, or else one made here from Debian's packages if that is possible: it needs no registry."""
+    """$BASE, or if possible one made from Debian's packages, which needs no registry."""
     if os.environ.get("BASE") or not (shutil.which("mmdebstrap") and os.geteuid() == 0):
         return os.environ.get("BASE") or _PUBLIC_BASE
     if docker("image", "inspect", _LOCAL_BASE, check=False).returncode:

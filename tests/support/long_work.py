@@ -20,6 +20,12 @@ def one_long_product():
     return (ow.ones((12, 4096, 4096), "float32") @ ow.ones((1, 4096, 4096), "float32")).sum()
 
 
+def one_narrow_product():
+    """Integers have no BLAS, and NumPy keeps the GIL for so small a result."""
+    x = ow.ones((12_000_000, 22), "int32")
+    return (x.T @ x).sum()
+
+
 def one_long_sum():
     x = ow.asarray(np.linspace(0, 1, 60_000))
     return ow.tanh(ow.exp(x[:, None] * x)).sum()

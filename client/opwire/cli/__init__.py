@@ -12,6 +12,7 @@ from opwire.cli.arguments import read_item
 from opwire.cli.tables import printable
 from opwire_ops.errors import Error
 from opwire_ops.version import VERSION
+from opwire_protos.tokens import DiscreetParser
 
 _EPILOG = """\
 examples:
@@ -26,7 +27,7 @@ examples:
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     layout = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(
+    parser = DiscreetParser(
         "opwire",
         description="Run tensor ops on a CPU or GPU server, and infer their symbolic shapes.",
         epilog=_EPILOG,
@@ -46,7 +47,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         )
         module.add_arguments(command)
         command.set_defaults(action=module.main)
-    return parser, commands.choices
+    return parser, dict(commands.choices)
 
 
 def _shielded(word: str) -> str:
@@ -70,6 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except Error as error:
             print(f"opwire serve: {error}", file=sys.stderr)
             return 1
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its notes repeat ours, less clearly.
     parser, commands = _parsers()
     if not words or words[0] not in commands:
         parser.parse_args(words)

@@ -14,11 +14,14 @@ import numba
 from numba.core import caching, compiler, serialize
 
 from opwire_kernels import cache
+from opwire_kernels.interrupts import acquired
+from opwire_kernels.memory.meter import numpy_meter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 OPTIONS = {"error_model": "numpy"}  # Division follows IEEE, and loops have no hidden exits.
 _lock = threading.RLock()
+_turns: dict[object, threading.Lock] = {}
 _generated: dict[str, ModuleType] = {}
 
 
@@ -48,10 +51,18 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         cache.write(self._key(signature, result.codegen), serialize.dumps(result._reduce()))
 
 
+def _in_turn(compile_for: Callable[..., Any], *args: Any) -> Any:
+    """numba compiles under one lock. Each user has one request there, and the rest can give up."""
+    turn = _turns.setdefault(numpy_meter(), threading.Lock())
+    with acquired(turn):
+        return compile_for(*args)
+
+
 def loop(function: F) -> F:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     dispatcher = numba.njit(nogil=True, **OPTIONS)(function)
     dispatcher._cache = _Cache(function)
+    dispatcher._compile_for_args = functools.partial(_in_turn, dispatcher._compile_for_args)
     return cast(F, dispatcher)
 
 

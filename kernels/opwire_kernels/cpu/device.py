@@ -12,6 +12,7 @@ import numpy as np
 
 from opwire_kernels.cpu import machine
 from opwire_kernels.device import Device
+from opwire_ops.units import format_bytes
 
 R = TypeVar("R")
 
@@ -34,7 +35,7 @@ class CpuDevice(Device):
         self.memory = machine.usable_memory()
         self.description = (
             f"{platform.machine()}, {self.threads} thread{'s' * (self.threads > 1)}, "
-            f"{self.memory / 2**30:.0f} GiB"
+            f"{format_bytes(self.memory)}"
         )
         self._pool = ThreadPoolExecutor(max(self.threads - 1, 1), "kernel")
 

@@ -6,6 +6,7 @@ from typing import Any
 import cupy
 
 from opwire_kernels.memory.meter import Meter
+from opwire_ops.errors import ResourceExhausted
 
 _GRAIN = 512  # The pool's.
 
@@ -17,7 +18,10 @@ class _Charge:
 
     def __init__(self, meter: Meter, size: int) -> None:
         self._meter, self._size = meter, 0
-        meter.take(size)
+        try:
+            meter.take(size)
+        except ResourceExhausted as refusal:
+            raise MemoryError(refusal) from None  # CuPy's sorts pass on no other kind.
         self._size = size
 
     def __del__(self) -> None:

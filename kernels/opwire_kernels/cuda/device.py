@@ -4,6 +4,7 @@ Each meter has its own stream. Its arrays are used on no other, so they need no 
 and one user's kernels do not queue behind another's.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,13 +17,13 @@ from opwire_kernels.cuda import allocator, nvrtc
 from opwire_kernels.cuda.launcher import BLOCK, Launcher
 from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.lru import Lru
-from opwire_kernels.memory.meter import Meter
+from opwire_kernels.memory.meter import Meter, numpy_meter
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
 from opwire_ops.spec import Spec, spec_of
 
-# Pinned memory crosses the bus about nine times faster. CuPy pools it and never gives it back,
-# so the largest tensors stay pageable.
+# Pinned memory crosses the bus about nine times faster. CuPy's pool rounds it up to a power of
+# two, so the largest tensors stay pageable.
 _PINNED_BYTES = range(64 << 10, (256 << 20) + 1)
 _LIBRARY_BYTES = 1 << 30  # cuBLAS and loaded kernels take memory outside the pool.
 
@@ -49,6 +50,9 @@ class CudaDevice(Launcher):
 
     def cap_pool(self, limit: int) -> None:
         cupy.get_default_memory_pool().set_limit(size=limit)
+
+    def rest(self) -> None:
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def charge(self, memory: Meter, host: Meter) -> None:
         self._gpu.use()
@@ -79,6 +83,9 @@ class CudaDevice(Launcher):
         if spec.nbytes not in _PINNED_BYTES:
             return super().host_buffer(spec)
         pinned: HostArray = cupyx.empty_pinned(spec.nbytes, np.uint8)
+        if host := numpy_meter():  # NumPy's allocator has not seen it.
+            host.take(spec.nbytes)
+            weakref.finalize(pinned, host.give, spec.nbytes)
         return pinned.view(dtypes.NUMPY[spec.dtype]).reshape(spec.sizes)
 
     def upload(self, array: HostArray) -> Array:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opwire_kernels.fusion.program import REDUCTIONS, Fusion, Instruction
+from opwire_kernels.interrupts import checkpoint
 from opwire_ops import dtypes
 from opwire_ops.catalog.reductions import reduced_shape
 from opwire_ops.dtypes import FLOAT, HostArray
@@ -84,6 +85,7 @@ def fuse(
                 readers[name].add(group)
 
     for position in reversed(range(len(nodes))):
+        checkpoint()
         node = nodes[position]
         if not any(name in stored or name in readers for name in node.outputs):
             continue

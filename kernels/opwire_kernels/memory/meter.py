@@ -34,17 +34,17 @@ class Meter:
     def used(self) -> int:
         return int(self._counters.used)
 
-    def take(self, size: int) -> None:
-        if not native.take(self._address, min(size, INT64_MAX)):
-            raise self.last_refusal() or self.too_large(size)
+    def take(self, size: int, what: str = "a tensor") -> None:
+        if size > self._tightest.limit:
+            raise self.too_large(size, what)
+        if not native.take(self._address, size):
+            raise self.last_refusal() or self.too_large(size, what)
 
     def give(self, size: int) -> None:
         native.give(self._address, size)
 
     @contextmanager
-    def holding(self, size: int, what: str) -> Iterator[None]:
-        if size > self._tightest.limit:
-            raise self.too_large(size, what)
+    def holding(self, size: int) -> Iterator[None]:
         self.take(size)
         try:
             yield
@@ -67,7 +67,8 @@ class Meter:
         return ResourceExhausted(
             f"{format_bytes(counters.refused_size)} more is needed, but {full._name} is "
             f"{format_bytes(full.limit)}, and {format_bytes(counters.refused_at)} is in use. "
-            "Free some arrays, or work in smaller pieces.",
+            "Free some arrays, or work in smaller pieces. `opwire sessions` shows what your "
+            "clients hold.",
             "OUT_OF_MEMORY",
         )
 

@@ -1,5 +1,7 @@
 """matmul, by NumPy's BLAS or by cuBLAS."""
 
+from typing import Any
+
 import numpy as np
 
 from opwire_kernels.device import Array, Device, dtype_of
@@ -9,8 +11,11 @@ from opwire_kernels.kernel import Call, kernel
 from opwire_ops import catalog
 from opwire_ops.dtypes import compute_type
 
-_PIECE = 1 << 34  # Multiply-adds: about a third of a second on one core.
-_LEAST_ROWS = 512  # BLAS repacks the right factor for each piece.
+# In multiply-adds of integers, which NumPy does in plain loops.
+_PIECE = 1 << 27
+_BLAS_SPEEDUP = 128
+# NumPy keeps the GIL for a product with this few elements, so its pieces are shorter.
+_HOLDS_GIL, _HOLDING_PIECE = 500, 1 << 21
 
 
 def _factor(device: Device, x: Array, transpose: bool) -> Array:
@@ -25,9 +30,9 @@ def _product(device: Device, left: Array, right: Array) -> Array:
     """On the CPU a long one goes in pieces. Between them it can be cancelled, and BLAS, which
     runs one threaded product at a time, serves other requests.
     """
-    xp = device.xp
-    if device.kind != "cpu" or min(left.ndim, right.ndim) < 2 or left.size * right.size < _PIECE:
-        return xp.asarray(xp.matmul(left, right))
+    if device.kind != "cpu" or left.size * right.size // left.shape[-1] <= _HOLDING_PIECE:
+        return device.xp.asarray(device.xp.matmul(left, right))
+    left, right = np.atleast_2d(left), right[:, None] if right.ndim == 1 else right
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     out = device.empty((*batch, left.shape[-2], right.shape[-1]), dtype_of(left))
     _multiply_into(out, *(np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right)))
@@ -35,16 +40,30 @@ def _product(device: Device, left: Array, right: Array) -> Array:
 
 
 def _multiply_into(out: Array, left: Array, right: Array) -> None:
-    work_each = out[0].size * left.shape[-1]
-    if out.ndim > 2 and work_each > _PIECE:
-        for pieces in zip(out, left, right):
-            _multiply_into(*pieces)
-        return
-    step = max(_PIECE // work_each, 1 if out.ndim > 2 else _LEAST_ROWS)
-    for start in range(0, len(out), step):
+    """Halve the batch, and then the longest side, until a piece is short."""
+    (rows, inner), columns = left.shape[-2:], out.shape[-1]
+    piece = _HOLDING_PIECE if out.size <= _HOLDS_GIL else _PIECE
+    if out.size * inner <= (piece * _BLAS_SPEEDUP if out.dtype.kind == "f" else piece):
         checkpoint()
-        part = slice(start, start + step)
-        np.matmul(left[part], right[part] if out.ndim > 2 else right, out=out[part])
+        np.matmul(left, right, out=out)
+    elif out.ndim > 2:
+        for part in _halves(len(out)) if len(out) > 1 else [0]:
+            _multiply_into(out[part], left[part], right[part])
+    elif inner > 4 * max(rows, columns):  # This takes a temporary, so it comes last.
+        (first, second), rest = _halves(inner), np.empty_like(out)
+        _multiply_into(out, left[:, first], right[first])
+        _multiply_into(rest, left[:, second], right[second])
+        out += rest
+    elif rows >= columns:
+        for part in _halves(rows):
+            _multiply_into(out[part], left[part], right)
+    else:
+        for part in _halves(columns):
+            _multiply_into(out[:, part], left, right[:, part])
+
+
+def _halves(size: int) -> list[Any]:
+    return [slice(size // 2), slice(size // 2, None)]
 
 
 @kernel(catalog.linalg.matmul)

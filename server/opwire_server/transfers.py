@@ -1,0 +1,64 @@
+"""Tensors on their way between a connection and a device."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from opwire_kernels.device import Array, Device
+from opwire_kernels.memory import overhead
+from opwire_ops.dtypes import HostArray
+from opwire_ops.errors import InvalidArgument
+from opwire_protos import tensors
+from opwire_protos.chunks import CHUNK_BYTES
+from opwire_protos.tensors import Announced
+from opwire_protos.v1.op_service_pb2 import RunResponse
+from opwire_protos.v1.tensor_pb2 import Tensor
+from opwire_server.link import Frame, Kind, WorkerEnd
+
+
+def read_tensors(messages: Iterable[Tensor]) -> list[Announced]:
+    inputs = [tensors.decode_tensor(each, f"input {n}") for n, each in enumerate(messages)]
+    if None in inputs:
+        raise InvalidArgument(f"input {inputs.index(None)} is an empty message.", "BAD_TENSOR")
+    return [*filter(None, inputs)]
+
+
+def receive(device: Device, link: WorkerEnd, inputs: Sequence[Announced]) -> list[Array]:
+    size, meter = sum(each.spec.nbytes for each in inputs), device.meter()
+    device.check_room([size], "uint8")
+    # A GPU's room is set aside while the bytes gather on the host.
+    with meter.holding(size) if meter and device.kind != "cpu" else nullcontext():
+        payload: list[memoryview] = []
+        arrays = [tensors.make_array(each, payload, device.host_buffer) for each in inputs]
+        if payload:
+            link.send(Frame(Kind.SEND, payload_size=tensors.payload_size(payload)))
+            for view in payload:
+                link.receive_into(view)
+    for array in arrays:
+        # Kernels count with a bool's byte, so it must be exactly 0 or 1.
+        if array.dtype == bool and array.view(np.uint8).max(initial=0) > 1:
+            array[...] = array.view(np.uint8) != 0
+    return [*map(device.upload, arrays)]
+
+
+def discard(device: Device, link: WorkerEnd, inputs: Sequence[Announced]) -> None:
+    """Take the chunks of a request that has already run."""
+    if size := sum(each.spec.nbytes for each in inputs if each.data is None):
+        device.check_room([size], "uint8")
+        link.send(Frame(Kind.SEND, payload_size=size))
+        scratch = memoryview(bytearray(CHUNK_BYTES))
+        for start in range(0, size, CHUNK_BYTES):
+            link.receive_into(scratch[: size - start])
+
+
+def download(device: Device, arrays: Sequence[Array]) -> list[HostArray]:
+    overhead.spend_on_values(len(arrays), max((each.ndim for each in arrays), default=0))
+    return [*map(device.download, arrays)]
+
+
+def reply(link: WorkerEnd, response: RunResponse, into: Any, arrays: Iterable[HostArray]) -> None:
+    payload = tensors.encode_tensors(arrays, into)
+    message = response.SerializeToString()
+    link.send(Frame(Kind.RESULT, message, tensors.payload_size(payload)), *payload)
