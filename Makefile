@@ -15,8 +15,8 @@ PROTOC := grpcio-tools==1.81.1 mypy-protobuf==5.1.0
 demo: $(VENV)/.base  ## Compute and decode a real CTC batch on a private server
 	$(BIN)/python examples/speech.py
 
-test: $(VENV)/.test  ## Run the tests
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+test: $(VENV)/.test  ## Run the tests. THOROUGH=1 triples the random cases
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 test-kernels: $(VENV)/.test  ## Run every table and generator on the compiled kernels
 	$(BIN)/python -m pytest --numprocesses 2 -m sweep

@@ -17,6 +17,7 @@ from support import random_graphs
 from support.cases import assert_same
 from support.devices import PLAIN, assert_fused_is_unfused
 from support.primitives import PRIMITIVES, ROUNDED, ROUNDING, corners, primitive_call
+from support.random_calls import share
 
 LOSS = "sigmoid_cross_entropy_with_logits"
 
@@ -125,7 +126,7 @@ def test_scalars_and_sizes_are_not_part_of_a_kernel():
 @pytest.mark.parametrize("steps", ["EXACT", "ROUNDED"])
 def test_random_graphs_give_the_same_fused_and_unfused(client, steps):
     steps = random_graphs.EXACT + random_graphs.ROUNDED * (steps == "ROUNDED")
-    for seed in range(100):
+    for seed in range(share(100)):
         graph, inputs = random_graphs.random_graph(seed, steps)
         assert_fused_is_unfused(PLAIN, graph, inputs)
         assert_same(

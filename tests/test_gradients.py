@@ -11,7 +11,7 @@ from opwire_ops.op import OPS
 from support.cases import GRADIENT_CASES, arguments, array_of, assert_same, each_case
 from support.draw import Draw
 from support.primitives import PRIMITIVES
-from support.random_calls import GENERATORS, random_calls
+from support.random_calls import GENERATORS, random_calls, share
 from support.random_indices import random_index
 from support.servers import requests
 
@@ -131,7 +131,9 @@ def test_gradients_agree_with_finite_differences(client, op):
 @pytest.mark.parametrize("op", [op for op in DIFFERENTIABLE if op in GENERATORS])
 def test_gradients_over_symbols_are_those_over_sizes(client, op):
     rng, compared = np.random.default_rng(0), 0
-    for inputs, attrs in random_calls(op, 25):
+    for seed, (inputs, attrs) in enumerate(random_calls(op, 25)):
+        if seed >= share(25) and compared:
+            break
         inputs, attrs, chosen = smooth(op, inputs, attrs, rng)
         present = [n for n, x in enumerate(inputs) if x is not None]
 

@@ -15,7 +15,7 @@ from opwire_ops.dtypes import NUMPY
 from opwire_ops.op import OPS
 from support.cases import assert_same
 from support.expressions import evaluate
-from support.random_calls import random_calls
+from support.random_calls import random_calls, share
 
 
 def names(graph):
@@ -133,7 +133,9 @@ def test_lerp_decomposes_under_dynamic_broadcasting(client, dtype):
 @pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.is_composite])
 def test_every_decomposition_keeps_its_symbols_and_its_results(client, op):
     rng, compared = random.Random(op), 0
-    for inputs, attrs in random_calls(op, 50):
+    for seed, (inputs, attrs) in enumerate(random_calls(op, 50)):
+        if seed >= share(50) and compared > 10:
+            break
         try:
             want = client.execute(op, inputs, attrs)
         except ow.InvalidArgument:

@@ -155,7 +155,7 @@ def test_a_request_that_is_sent_again_needs_no_second_room(tight, alice):
     with Proxy(tight.address) as proxy, ow.connect(proxy.address, token=ALICE):
         x = ow.asarray(np.ones(40 * MIB, "uint8"))
         proxy.cut_at_reply = 40 * MIB
-        assert int(x[-1]) == 1
+        assert x[-200:].tolist() == [1] * 200
         assert proxy.cuts == 1
 
 

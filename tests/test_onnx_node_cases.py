@@ -64,7 +64,7 @@ def variant(model, inputs, rng, gives_constants, hides_sizes):
     [
         (False, False, True, 0.83),
         (True, False, True, 0.96),
-        (True, True, True, 0.95),
+        pytest.param(True, True, True, 0.95, marks=pytest.mark.models),
         pytest.param(False, True, True, 0.75, marks=pytest.mark.models),
         pytest.param(False, True, False, 0.75, marks=pytest.mark.models),
         pytest.param(True, True, False, 0.9, marks=pytest.mark.models),

@@ -56,6 +56,7 @@ def test_data_crosses_once_and_unreachable_arrays_are_freed(quiet, alone):
 
 
 @pytest.mark.parametrize("reads", [True, False], ids=["read", "never read"])
+@pytest.mark.slow
 def test_ten_thousand_steps_hold_flat_memory(alone, reads):
     pid, x = worker(alone).pid, ow.zeros(4096)
 
@@ -119,6 +120,7 @@ def test_the_client_keeps_nothing_of_finished_steps(alone):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_temporaries_are_freed_early_and_plans_are_bounded():
     with serving("--devices=cpu", "--services=op") as server, ow.connect(server.address) as client:
         pid, x = worker(client).pid, ow.zeros(4 << 20)

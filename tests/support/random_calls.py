@@ -1,6 +1,7 @@
 """Seeded random calls of every op with a reference. Most are valid, and some just miss."""
 
 import math
+import os
 
 import numpy as np
 
@@ -164,9 +165,14 @@ GENERATORS = {
 }
 
 
+def share(count):
+    """How many of a property test's seeds to run: a third, or all under `make test THOROUGH=1`."""
+    return count if os.environ.get("THOROUGH") else count // 3
+
+
 def draws_for(op, count):
     """Fewer for the many simple ops, to keep the suite short."""
-    return count // 2 if op in random_array_calls.GENERATORS and op != "sum" else count
+    return share(count // 2 if op in random_array_calls.GENERATORS and op != "sum" else count)
 
 
 def random_calls(op, count):
