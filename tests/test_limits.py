@@ -223,19 +223,18 @@ def test_a_full_queue_refuses_its_owner_and_nobody_else(alice, bob, ops):
 
 
 def test_open_calls(alice, bob, ops):
-    def is_refused():
-        try:
-            alice.infer("abs", [ow.Spec([], "int8")])
-        except ow.ResourceExhausted as error:
-            return "8 (--max-calls)" in str(error)
-
     with ExitStack() as stack:
-        for _ in range(8):
-            stack.enter_context(stalled_upload(ops, token=ALICE))
-        wait_until(is_refused)
+        streams = [stack.enter_context(stalled_upload(ops, token=ALICE)) for _ in range(9)]
+        [refused] = wait_until(lambda: [each for each in streams if each.done()])
+        assert "8 (--max-calls)" in refusal(lambda: next(refused))[3]
         assert bob.execute("abs", [-1]) == [1]
         assert alice.sessions() == []  # These calls are counted apart, with leases.
-    wait_until(lambda: not is_refused())
+
+    def has_room():
+        with suppress(ow.ResourceExhausted):
+            return alice.execute("abs", [-1]) == [1]
+
+    wait_until(has_room)
 
 
 def test_buffered_messages(alice, ops):
