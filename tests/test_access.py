@@ -12,6 +12,7 @@ import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from packaging.version import Version
 
 import opwire as ow
 from opwire_protos.v1 import op_service_pb2, shape_service_pb2
@@ -290,7 +291,10 @@ def test_tls_and_its_mistakes_and_a_renewed_certificate(tmp_path, guarded):
         with pytest.raises(ow.Unavailable, match="not use TLS"):
             ow.connect(guarded.address, tls_ca=ours.file)
         assert opwire("status", "--server", server.address, "--tls-ca", ours.file).returncode == 0
-        assert opwire("status", "--server", server.address, "--tls").stderr.count("\n") == 1
+        *noise, line = opwire("status", "--server", server.address, "--tls").stderr.splitlines()
+        assert "not trusted" in line
+        # Older ones take their verbosity at import, before the command can set it.
+        assert not noise or Version(grpc.__version__) < Version("1.86")
 
         with ow.connect(server.address, tls_ca=ours.file, tls_server_name="localhost"):
             ow.evaluate(x := ow.asarray(np.arange(1 << 19)))
