@@ -57,7 +57,7 @@ class Connection:
         address = server.address if isinstance(server, PrivateServer) else parse_address(server)
         timeout = min(timeout or _LONGEST_TIMEOUT, _LONGEST_TIMEOUT)
         credentials = Credentials() if self._private else access.load()
-        self._transport = Transport(address, credentials, timeout, self._private is not None)
+        self._transport = Transport(address, credentials, timeout, self._private)
 
     @property
     def address(self) -> str:

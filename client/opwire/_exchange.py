@@ -32,9 +32,12 @@ class Reply(NamedTuple):
 def call_request(
     op: str, inputs: Sequence[HostArray | None], attrs: Attrs, outputs: Sequence[int], device: str
 ) -> Request:
-    call = ExecuteRequest(op=op, attributes=encode_attrs(attrs), outputs=outputs, device=device)
-    request = RunRequest(execute=call)
-    payload = tensors.encode_tensors(inputs, request.execute.inputs)
+    request = RunRequest()
+    call = request.execute
+    call.op, call.device = op, device
+    if attrs or outputs:
+        call.MergeFrom(ExecuteRequest(attributes=encode_attrs(attrs), outputs=outputs))
+    payload = tensors.encode_tensors(inputs, call.inputs)
     return Request(request.SerializeToString(), payload)
 
 
@@ -45,42 +48,55 @@ def graph_request(graph: Graph, inputs: Sequence[HostArray], device: str) -> Req
 
 
 class Exchange:
-    """Send `messages()`, and pass each reply to `receive` until it gives a Reply."""
+    """Send the request's header and `upload()`. Pass what comes back to `receive` or `feed`,
+    until there is a `reply`.
+    """
 
     def __init__(self, request: Request, progress: Progress | None) -> None:
-        self._header, self._payload = request
-        self._progress: Progress = progress or (lambda direction, done, total: None)
+        self.request, self._progress = request, progress
         self._reply: Reply | None = None
         self._assembler: chunks.Assembler | None = None
 
-    def messages(self) -> Iterator[bytes]:
-        yield self._header
-        sent, total = 0, tensors.payload_size(self._payload)
-        for parts in chunks.cut(self._payload):
-            sent += tensors.payload_size(parts)
-            self._progress("upload", sent, total)
-            yield chunks.encode_chunk(parts)
+    @property
+    def missing(self) -> int:
+        """The bytes that the reply's tensors still lack."""
+        return self._assembler.missing if self._assembler else 0
 
-    def receive(self, message: bytes) -> Reply | None:
+    @property
+    def reply(self) -> Reply | None:
+        return None if self.missing else self._reply
+
+    def upload(self) -> Iterator[list[memoryview]]:
+        """The parts of each chunk."""
+        sent, total = 0, tensors.payload_size(self.request.payload)
+        for parts in chunks.cut(self.request.payload):
+            sent += tensors.payload_size(parts)
+            if self._progress:
+                self._progress("upload", sent, total)
+            yield parts
+
+    def receive(self, message: bytes) -> None:
         try:
-            if self._assembler is None:
-                self._assembler = self._start(parse(RunResponse, message))
+            if self._reply is None:
+                self._start(parse(RunResponse, message))
             else:
                 chunk = chunks.decode_chunk(message)
-                self._assembler.feed(chunk or memoryview(parse(RunResponse, message).chunk))
-                total = self._assembler.total
-                self._progress("download", total - self._assembler.missing, total)
+                self.feed(chunk or memoryview(parse(RunResponse, message).chunk))
         except InvalidArgument as error:
             raise DataLoss(f"the server's reply is damaged: {error}") from None
-        return None if self._assembler.missing else self._reply
 
-    def _start(self, response: RunResponse) -> chunks.Assembler:
-        if response.WhichOneof("kind") not in ("result", "evaluated"):
+    def feed(self, chunk: memoryview) -> None:
+        assert self._assembler
+        self._assembler.feed(chunk)
+        if self._progress:
+            self._progress("download", self._assembler.total - self.missing, self._assembler.total)
+
+    def _start(self, response: RunResponse) -> None:
+        if (kind := response.WhichOneof("kind")) not in ("result", "evaluated"):
             raise InvalidArgument("it does not start with a result.")
         payload: list[memoryview] = []
-        self._reply = Reply(response, [])
-        for position, tensor in enumerate(response.result.outputs or response.evaluated.fetched):
-            if not (announced := tensors.decode_tensor(tensor, f"output {position}")):
-                raise InvalidArgument(f"output {position} is missing.")
-            self._reply.arrays.append(tensors.make_array(announced, payload))
-        return chunks.Assembler(payload)
+        outputs = response.result.outputs if kind == "result" else response.evaluated.fetched
+        arrays = [tensors.make_array(each, payload) for each in tensors.read_all(outputs, "output")]
+        self._reply = Reply(response, arrays)
+        if payload:
+            self._assembler = chunks.Assembler(payload)

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import selectors
+import socket
 import subprocess
 import sys
 import weakref
@@ -10,11 +11,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from opwire._lane import Lane
 from opwire_ops.errors import Unavailable
 from opwire_protos.addresses import parse_address
 
 _START_SECONDS = 120
 _STOP_SECONDS = 5
+_MAX_LANES = 16  # Each takes two of the process's file descriptors.
 _running: "weakref.WeakSet[PrivateServer]" = weakref.WeakSet()
 
 
@@ -33,13 +36,17 @@ class PrivateServer:
     """The server ends when its standard input closes, which the system does even on SIGKILL."""
 
     def __init__(self, flags: Sequence[str] = ()) -> None:
-        self._process = subprocess.Popen(
-            [*server_command(), "--private", *flags],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,  # Ctrl-C in a terminal is for the client.
-        )
+        command = [*server_command(), "--private", *flags]
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,  # Ctrl-C in a terminal is for the client.
+            )
+        self._lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
         self._socket: Path | None = None
         _running.add(self)
         try:
@@ -58,9 +65,16 @@ class PrivateServer:
                     return line
         raise Unavailable("the private server did not start. Its reason is on standard error.")
 
+    def open_lane(self) -> Lane | None:
+        """Shared memory for one stream, unless there are many or the system refuses."""
+        if len(self._lanes) < _MAX_LANES:
+            with suppress(OSError):
+                self._lanes.add(lane := Lane(self._line))
+                return lane
+        return None
+
     def let_go(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
+        self._line.close()
 
     def stop(self) -> None:
         self.let_go()
@@ -76,7 +90,7 @@ class PrivateServer:
 
 
 def _let_go_in_child() -> None:
-    """A forked child's copy of the pipe would keep the server alive after its client."""
+    """A forked child's copy of the socket would keep the server alive after its client."""
     for server in _running:
         server.let_go()
 

@@ -4,13 +4,12 @@ The caller's thread only uses queues. Ctrl-C raises wherever that thread happens
 inside grpc or `threading` it can leave a lock held for good.
 """
 
-import functools
-import itertools
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -23,7 +22,9 @@ from opwire._credentials import Credentials
 from opwire._diagnosis import cause_of, remedy_for
 from opwire._exchange import Exchange, Progress, Reply, Request
 from opwire._flows import Flow, Mailbox, Wait, pause
-from opwire_ops.errors import DataLoss, DeadlineExceeded, Error, Unavailable
+from opwire._private_server import PrivateServer
+from opwire._stream import Stream
+from opwire_ops.errors import DeadlineExceeded, Error, Unavailable
 from opwire_protos.addresses import Address
 from opwire_protos.errors import DETAILS_KEY, decode_error, error_class
 
@@ -51,74 +52,26 @@ def _in_background(job: Callable[..., None], *args: object) -> threading.Thread:
     return thread
 
 
-class _Stream:
-    """A Run call that stays open between requests, which saves setting one up for each.
-
-    `results` gets each request's Reply, or the exception that ended the stream.
-    """
-
-    def __init__(self) -> None:
-        self.results = Mailbox()
-        self._outbox: SimpleQueue[Iterator[bytes] | None] = SimpleQueue()
-        self._exchange: Exchange | None = None
-        self._call: Any = None
-        self._is_cancelled = False
-
-    def send(self, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self._outbox.put(self._guarded(exchange.messages()))
-
-    def _guarded(self, messages: Iterator[bytes]) -> Iterator[bytes]:
-        try:
-            yield from messages
-        except Exception as error:  # From the progress callback. grpc would only log it.
-            self.results.put(error)
-
-    def read(self, run: Any) -> None:
-        """Open the call, and deliver its replies until it ends."""
-        try:
-            with _forking.inside_grpc():
-                self._call = run(itertools.chain.from_iterable(iter(self._outbox.get, None)))
-                if self._is_cancelled:
-                    self._call.cancel()
-                for message in self._call:
-                    self._deliver(message)
-            self.results.put(DataLoss("the server ended the stream before its reply was complete."))
-        except Exception as error:
-            self.results.put(error.with_traceback(None))
-        finally:
-            self._exchange = None
-            self._outbox.put(None)
-
-    def _deliver(self, message: bytes) -> None:
-        if self._exchange is None:
-            raise DataLoss("the server sent a reply that nothing had asked for.")
-        if (reply := self._exchange.receive(message)) is not None:
-            self._exchange = None
-            self.results.put(reply)
-
-    def cancel(self) -> None:
-        self._is_cancelled, self._exchange = True, None
-        if self._call is not None:
-            self._call.cancel()
-
-
 class Transport:
     """Thread-safe. Each request in flight has a stream to itself."""
 
     def __init__(
-        self, address: Address, credentials: Credentials, timeout: float, is_private: bool
+        self,
+        address: Address,
+        credentials: Credentials,
+        timeout: float,
+        private: PrivateServer | None,
     ) -> None:
-        self.address, self._timeout, self._is_private = address, timeout, is_private
+        self.address, self._timeout, self._is_private = address, timeout, private is not None
+        self._open_lane = private.open_lane if private else None
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_local))]
         self._credentials = credentials
         self._channel = credentials.open_channel(str(address), options)
-        run: Any = self._channel.stream_stream("/opwire.v1.OpService/Run")
-        self._run = functools.partial(run, metadata=credentials.metadata)
+        self._run: Any = self._channel.stream_stream("/opwire.v1.OpService/Run")
         self._pid = os.getpid()
         self._has_answered = self._is_closed = False
         self._last_connected = 0.0
-        self._idle: list[_Stream] = []
+        self._idle: deque[Stream] = deque()
         self._chores: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._helper = _in_background(self._do_chores)
         _forking.transports.add(self)
@@ -180,22 +133,28 @@ class Transport:
             except BaseException:
                 self._chores.put(stream.cancel)
                 raise
-            if len(self._idle) < _MAX_IDLE_STREAMS and not _forking.may_be_forking():
-                self._idle.append(stream)
-            else:
-                self._chores.put(stream.cancel)
+            self._put_back(stream)
             return reply
 
         return self._retrying(attempt, self._timeout, patience)
 
-    def _borrow(self) -> _Stream:
+    def _borrow(self) -> Stream:
         with suppress(IndexError):
             while not (stream := self._idle.pop()).results.is_empty():
                 self._chores.put(stream.cancel)
             return stream
-        stream = _Stream()
-        self.in_background(stream.read, self._run)
+        stream = Stream()
+        self.in_background(stream.read, self._run, self._credentials.metadata, self._open_lane)
         return stream
+
+    def _put_back(self, stream: Stream) -> None:
+        if self._is_private and not stream.lane:  # It is the last to be used, and the first to go.
+            self._idle.appendleft(stream)
+        else:
+            self._idle.append(stream)
+        if len(self._idle) > _MAX_IDLE_STREAMS or _forking.may_be_forking():
+            with suppress(IndexError):
+                self._chores.put(self._idle.popleft().cancel)
 
     def close_idle_streams(self) -> None:
         with suppress(IndexError):

@@ -4,6 +4,8 @@ import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from opwire_ops.errors import DataLoss
 from opwire_protos.fields import header
 from opwire_protos.v1.op_service_pb2 import RunRequest, RunResponse
@@ -44,6 +46,11 @@ def decode_chunk(message: bytes) -> memoryview | None:
     return None
 
 
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    """``target[:] = source``, without holding the GIL."""
+    np.frombuffer(target, np.uint8)[...] = np.frombuffer(source, np.uint8)
+
+
 class Assembler:
     """Fills a payload from chunks that may be cut anywhere."""
 
@@ -58,6 +65,7 @@ class Assembler:
         while chunk:
             view = self._unfilled.popleft()
             count = min(len(view), len(chunk))
-            view[:count], chunk = chunk[:count], chunk[count:]
+            copy_bytes(view[:count], chunk[:count])
+            chunk = chunk[count:]
             if count < len(view):
                 self._unfilled.appendleft(view[count:])

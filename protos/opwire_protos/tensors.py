@@ -101,6 +101,14 @@ def decode_tensor(tensor: Tensor, label: str) -> Announced | None:
     return Announced(spec, None if tensor.chunked else data)
 
 
+def read_all(messages: Iterable[Tensor], role: str) -> list[Announced]:
+    """Check tensors of which none may be absent."""
+    found = [decode_tensor(each, f"{role} {n}") for n, each in enumerate(messages)]
+    if None in found:
+        raise InvalidArgument(f"{role} {found.index(None)} is an empty message.", "BAD_TENSOR")
+    return [*filter(None, found)]
+
+
 def empty(spec: Spec) -> HostArray:
     return np.empty(spec.sizes, dtypes.NUMPY[spec.dtype])
 

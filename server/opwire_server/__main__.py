@@ -1,58 +1,24 @@
 """`python -m opwire_server`, which `opwire serve` and the private server both run."""
 
-import logging
 import os
 import signal
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import uvloop
-
-from opwire_ops.errors import Error
-from opwire_protos.addresses import Address
-from opwire_server import logs, process
-from opwire_server.options import Options, misspelt_variables, parse_options
-
-_MAX_SOCKET_PATH = 100
-
-
-@contextmanager
-def _address(options: Options) -> Iterator[Address]:
-    if not options.private:
-        yield options.listen
-        return
-    # Only its owner can enter this folder.
-    parent = tempfile.gettempdir()
-    usable = (
-        len(parent) < _MAX_SOCKET_PATH - 30 and parent.isascii() and not set(parent) & {*"%?#,"}
-    )
-    with tempfile.TemporaryDirectory(prefix="opwire-", dir=parent if usable else "/tmp") as folder:
-        yield Address(os.path.join(folder, "socket"), None)
+from opwire_server import launch, process
 
 
 def main() -> int:
+    """This comes before NumPy and gRPC load, which takes most of the time of a start."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its notes repeat ours, less clearly.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin. Kernels have threads of their own.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # A container's first process has none.
-    try:
-        options = parse_options()
-        logs.configure(options.log_level, options.log_format)
-        for name, meant in misspelt_variables().items():
-            about = {"variable": name, "nearest": meant}
-            logging.getLogger("opwire.front").warning("An unknown variable is ignored", extra=about)
-        process.allow_many_files()
-        from opwire_server.front import serve
+    process.allow_many_files()
+    process.keep_free_memory()
+    if launch.PRIVATE in sys.argv:
+        launch.launch_early("cpu", launch.SHAPES)
+    from opwire_server import command
 
-        with _address(options) as address:
-            uvloop.run(serve(options, address))
-    except Error as error:
-        logging.shutdown()  # So that this line is the last.
-        print(f"opwire serve: {error}", file=sys.stderr)
-        return 1
-    except (KeyboardInterrupt, BrokenPipeError):  # Stopped, or abandoned, before it was ready.
-        return 1
-    return 0
+    return command.main()
 
 
 if __name__ == "__main__":

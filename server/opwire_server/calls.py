@@ -56,8 +56,7 @@ class Gate:
         async def serve(call: Call) -> bytes:
             if (message := await call.read_in_time()) is None:
                 raise InvalidArgument("the call has no request message.", "BAD_MESSAGE")
-            async with call.request(message, most_bytes):
-                return await answer(call, message)
+            return await call.answer(answer, message, most_bytes)
 
         is_work = most_bytes == MAX_MESSAGE_BYTES
         return grpc.stream_unary_rpc_method_handler(self._handler(method, serve, is_work))
@@ -71,7 +70,7 @@ class Gate:
             try:
                 call.authenticate()
                 with self.admission.call(call.user, is_work):
-                    return await serve(call)
+                    return await call.serve(serve)
             except Error as error:
                 status = encode_error(call.failed(error))
             except Exception:
@@ -95,12 +94,17 @@ class Call:
         self.partial_failure: Error | None = None
         self.context, self._gate, self._method = context, gate, method
         self._peer = unquote(context.peer()).removeprefix("ipv4:").removeprefix("ipv6:")
-        given = dict(context.invocation_metadata() or ()).get("x-request-id", "")
+        self.metadata = dict(context.invocation_metadata() or ())
+        given = self.metadata.get("x-request-id", "")
         self._stem = given if _CLIENTS_ID.fullmatch(str(given)) else os.urandom(6).hex()
         self._count, self._began, self._edition = 1, time.monotonic(), gate.access.edition
         remaining = context.time_remaining()
         self._call_deadline = math.inf if remaining is None else self._began + remaining
         self._deadline = self._call_deadline
+        self._scope = asyncio.timeout(None)
+        self._stall_timer: asyncio.TimerHandle | None = None
+        self._interruption: Error | None = None
+        self._transfer: tuple[str, float] | None = None  # What the client is to do, and by when.
 
     @property
     def id(self) -> str:
@@ -121,34 +125,69 @@ class Call:
             raise Unauthenticated("the token now belongs to another user. Connect again.")
         self.user = user
 
+    async def serve(self, steps: Callable[["Call"], Awaitable[R]]) -> R:
+        """``steps(self)``, unless `interrupt` ends it."""
+        try:
+            async with self._scope:
+                return await steps(self)
+        except TimeoutError:
+            if not self._interruption:
+                raise
+            raise self._interruption from None
+        finally:
+            self._interruption = None
+            if self._stall_timer:
+                self._stall_timer.cancel()
+
+    def interrupt(self, error: Error) -> None:
+        if not self._interruption:
+            self._interruption = error
+            self._scope.reschedule(0)
+
     async def read(self) -> bytes | None:
         message = await self.context.read()
         return message if isinstance(message, bytes) else None
 
-    async def read_in_time(self) -> bytes | None:
-        return await self._in_time(self.read(), "sent")
+    def read_in_time(self) -> Awaitable[bytes | None]:
+        return self._in_time(self.read(), "sent")
 
-    async def write_in_time(self, message: bytes) -> None:
-        await self._in_time(self.context.write(message), "took")
+    def write_in_time(self, message: bytes) -> Awaitable[None]:
+        return self._in_time(self.context.write(message), "took")
 
     async def _in_time(self, transfer: Awaitable[R], verb: str) -> R:
-        seconds = self._gate.limits.transfer_timeout
+        """One timer serves many transfers, since setting one costs as much as a small message."""
+        self._transfer = (verb, time.monotonic() + self._gate.limits.transfer_timeout)
+        if not self._stall_timer:
+            self._check_transfer()
         try:
-            async with asyncio.timeout(seconds):
-                return await transfer
-        except TimeoutError:
-            raise DeadlineExceeded(
-                f"the client {verb} no message for {seconds:g} s, which is the limit on a pause "
-                "in a transfer (--transfer-timeout).",
-                "TRANSFER_STALLED",
-            ) from None
+            return await transfer
         except (grpc.aio.BaseError, asyncio.InvalidStateError):  # The client has gone.
             raise asyncio.CancelledError from None
+        finally:
+            self._transfer = None
 
-    @asynccontextmanager
-    async def request(
-        self, message: bytes, most_bytes: int = MAX_MESSAGE_BYTES
-    ) -> AsyncIterator[None]:
+    def _check_transfer(self) -> None:
+        self._stall_timer = None
+        if not self._transfer:
+            return
+        verb, deadline = self._transfer
+        if (left := deadline - time.monotonic()) > 0.001:
+            self._stall_timer = asyncio.get_running_loop().call_later(left, self._check_transfer)
+            return
+        self.interrupt(
+            DeadlineExceeded(
+                f"the client {verb} no message for {self._gate.limits.transfer_timeout:g} s, "
+                "which is the limit on a pause in a transfer (--transfer-timeout).",
+                "TRANSFER_STALLED",
+            )
+        )
+
+    async def answer(
+        self,
+        steps: Callable[["Call", bytes], Awaitable[R]],
+        message: bytes,
+        most_bytes: int = MAX_MESSAGE_BYTES,
+    ) -> R:
         """The life of one request. An Error ends the call, which reports it."""
         gate, self._began, self.worker = self._gate, time.monotonic(), ""
         if self._edition is not gate.access.edition:
@@ -162,12 +201,13 @@ class Call:
         try:
             if seconds := gate.limits.request_timeout:
                 async with self._limited_to(seconds):
-                    yield
+                    reply = await steps(self, message)
             else:
-                yield
+                reply = await steps(self, message)
         except asyncio.CancelledError:
             code = "DEADLINE_EXCEEDED" if time.monotonic() > self._deadline - 0.05 else "CANCELLED"
-            self._finish(code, code)
+            if not self._interruption:
+                self._finish(code, code)
             raise
         finally:
             gate.admission.release(self.user, len(message))
@@ -176,6 +216,7 @@ class Call:
             self.failed(error)
         else:
             self._finish("OK")
+        return reply
 
     @asynccontextmanager
     async def _limited_to(self, seconds: float) -> AsyncIterator[None]:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import signal
-import sys
 
 import grpc
 
@@ -14,6 +13,7 @@ from opwire_server import listening, process
 from opwire_server.access import Access
 from opwire_server.admission import Admission
 from opwire_server.calls import Gate
+from opwire_server.lanes import Lanes
 from opwire_server.monitor import Monitor
 from opwire_server.options import Options
 from opwire_server.services import Services
@@ -37,7 +37,7 @@ _GRPC_OPTIONS = [
 ]
 
 
-def _stop_event(private: bool, access: Access) -> asyncio.Event:
+def _stop_event(access: Access) -> asyncio.Event:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
@@ -49,13 +49,6 @@ def _stop_event(private: bool, access: Access) -> asyncio.Event:
 
     if access.watched:
         loop.add_signal_handler(signal.SIGHUP, reload)
-    if private:  # The client writes nothing, so this fires when it closes the pipe or dies.
-
-        def client_gone() -> None:
-            loop.remove_reader(sys.stdin)
-            stop.set()
-
-        loop.add_reader(sys.stdin, client_gone)
     return stop
 
 
@@ -90,13 +83,14 @@ async def _drain(server: grpc.aio.Server, seconds: float, again: asyncio.Event) 
 
 async def serve(options: Options, address: Address) -> None:
     gate = Gate(Access(options), Admission(options.limits), options.limits)
-    stop = _stop_event(options.private, gate.access)
+    stop = _stop_event(gate.access)
+    lanes = Lanes(stop.set) if options.private else None
     listening.check_free(address)
     workers = Workers(options)
     try:
         await workers.start()
         server = grpc.aio.server(options=_GRPC_OPTIONS)
-        services, health = Services(workers, gate), Health(workers)
+        services, health = Services(workers, gate, lanes), Health(workers)
         services.add_to(server)
         health.add_to(server)
         add_reflection(server, workers, gate)

@@ -4,28 +4,31 @@ A connection carries one request at a time. Closing it cancels that request, unl
 a session, whose client may send it again.
 
 The front sends a request frame. If the request has chunked tensors, the worker checks it and
-answers SEND, and the front relays that many raw bytes. The worker then answers RESULT, with its
-own raw bytes after it, or ERROR. Tensors thus stream straight into their final arrays, and the
-front never holds more than one chunk of one.
+answers SEND, for their payload. It then answers RESULT, with a payload of its own, or ERROR.
+
+A payload goes through a ring of shared memory, which the front names with one signal. With no
+descriptor, that is the connection's own ring, and with one, its first. With two it is a client's
+lane, which the front does not see. The worker then signals when it has sent all.
 """
 
-import asyncio
 import enum
 import math
+import os
 import select
 import socket
 import struct
 import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from opwire_kernels.interrupts import Interrupted
 from opwire_ops.errors import Error
+from opwire_protos import chunks
 from opwire_protos.errors import decode_error
+from opwire_protos.ring import SIGNAL, Disconnected, Ring
 
-SHAPES = "shapes"  # The worker that infers shapes. The others are named after their devices.
-
-_HEADER = struct.Struct("<BQQdI")
-_READ_AHEAD = 1 << 16
+HEADER = struct.Struct("<BQQdI")
 
 
 class Kind(enum.IntEnum):
@@ -49,6 +52,9 @@ class Kind(enum.IntEnum):
     @property
     def is_work(self) -> bool:
         return self < Kind.RENEW
+
+
+KINDS = {kind.value: kind for kind in Kind}  # Much quicker than calling Kind.
 
 
 class Caller(NamedTuple):
@@ -75,7 +81,7 @@ class Frame(NamedTuple):
         user, request_id, peer, deadline = self.caller
         names = f"{request_id}\0{peer.replace(chr(0), '@')}\0{user}".encode() if user else b""
         sizes = (len(self.message), self.payload_size)
-        return _HEADER.pack(self.kind, *sizes, deadline, len(names)) + names
+        return HEADER.pack(self.kind, *sizes, deadline, len(names)) + names
 
     def error(self) -> Error:
         return decode_error(self.message) or Error("a worker sent an unreadable error.")
@@ -90,40 +96,62 @@ class Expired(Interrupted):
     """The request's deadline has passed."""
 
 
-class Disconnected(ConnectionError):
-    """The other end has closed the connection, or died."""
-
-
 class WorkerEnd:
     """A blocking connection, for one of a worker's threads."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
+        self._ring: Ring | None = None
 
     def receive(self) -> Frame:
-        kind, length, _, deadline, names = _HEADER.unpack(self._receive(_HEADER.size))
-        request_id, peer, user = self._receive(names).decode().split("\0", 2)
-        return Frame(Kind(kind), self._receive(length), 0, Caller(user, request_id, peer, deadline))
+        # The front waits after each frame, so reading ahead takes nothing of the next.
+        data = self._filled(self._socket.recv(4096), HEADER.size)
+        kind, length, _, deadline, names = HEADER.unpack_from(data)
+        data = self._filled(data, start := HEADER.size + names)
+        request_id, peer, user = data[HEADER.size : start].decode().split("\0", 2)
+        message = self._filled(data[start:], length)
+        return Frame(KINDS[kind], message, 0, Caller(user, request_id, peer, deadline))
 
-    def _receive(self, count: int) -> bytes:
-        data = b""
-        while len(data) < count:  # It takes one round, and so no copy, unless a signal comes.
+    def _filled(self, data: bytes, count: int) -> bytes:
+        while len(data) < count:
             if not (part := self._socket.recv(count - len(data), socket.MSG_WAITALL)):
                 raise Disconnected
             data += part
         return data
 
-    def receive_into(self, view: memoryview) -> None:
-        while view:
-            count = self._socket.recv_into(view, min(len(view), 1 << 30), socket.MSG_WAITALL)
-            if not count:
-                raise Disconnected
-            view = view[count:]
+    def receive_payload(self, size: int, consume: Callable[[memoryview], object]) -> None:
+        self.send(Frame(Kind.SEND, payload_size=size))
+        with self._offered() as (ring, peer):
+            for chunk in ring.receive(peer, size):
+                consume(chunk)
 
-    def send(self, frame: Frame, *payload: memoryview) -> None:
+    def send(self, frame: Frame, payload: Sequence[memoryview] = ()) -> None:
         self._socket.sendall(frame.head() + frame.message)
-        for view in payload:
-            self._socket.sendall(view)
+        if payload:
+            with self._offered() as (ring, peer):
+                ring.send(peer, frame.payload_size, chunks.cut(payload))
+                if peer is not self._socket:
+                    self._socket.send(SIGNAL)
+
+    @contextmanager
+    def _offered(self) -> Iterator[tuple[Ring, socket.socket]]:
+        """The ring for one payload, and the socket of the process at its other end."""
+        signal, descriptors, flags, _ = socket.recv_fds(self._socket, len(SIGNAL), 2)
+        try:
+            if len(descriptors) == 1:
+                self._ring = Ring(descriptors[0])
+            if len(descriptors) == 2:
+                with socket.socket(fileno=descriptors.pop()) as client:
+                    yield Ring(descriptors[0]), client
+            elif signal and self._ring and not flags & socket.MSG_CTRUNC:
+                yield self._ring, self._socket
+            else:
+                raise Disconnected
+        except OSError:  # The front would take an error's frame for signals.
+            raise Disconnected from None
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
 
     def is_closed(self) -> bool:
         """Whether the front has closed it. Any thread may ask."""
@@ -134,43 +162,3 @@ class WorkerEnd:
     def raise_if_cancelled(self) -> None:
         if self.is_closed():
             raise Disconnected
-
-
-class FrontEnd:
-    """The same connection, for the front's event loop."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self._socket = connection
-        self._loop = asyncio.get_running_loop()
-        self._unread = memoryview(b"")
-
-    async def send(self, data: bytes | memoryview) -> None:
-        await self._loop.sock_sendall(self._socket, data)
-
-    async def send_frame(self, frame: Frame) -> None:
-        if len(frame.message) < _READ_AHEAD:
-            await self.send(frame.head() + frame.message)
-        else:
-            await self.send(frame.head())
-            await self.send(frame.message)
-
-    async def receive_parts(self, count: int) -> list[memoryview]:
-        """Exactly `count` bytes, in the pieces that they came in."""
-        parts = []
-        while count:
-            if not self._unread:
-                data = await self._loop.sock_recv(self._socket, max(count, _READ_AHEAD))
-                if not data:
-                    raise Disconnected
-                self._unread = memoryview(data)
-            parts.append(self._unread[:count])
-            self._unread, count = self._unread[count:], count - len(parts[-1])
-        return parts
-
-    async def receive(self) -> Frame:
-        kind, length, size, *_ = _HEADER.unpack(b"".join(await self.receive_parts(_HEADER.size)))
-        return Frame(Kind(kind), b"".join(await self.receive_parts(length)), size)
-
-    def close(self) -> None:
-        self._socket.close()

@@ -1,16 +1,13 @@
 """The front's connections to one worker process. Each holds one of its threads."""
 
 import asyncio
-import errno
 import socket
 import time
 from collections import deque
-from contextlib import suppress
 
-from opwire_ops.errors import ResourceExhausted
-from opwire_server.link import Disconnected, FrontEnd
+from opwire_protos.ring import Disconnected
+from opwire_server.front_end import FrontEnd, opening_files
 
-_SOCKET_BUFFER = 2 << 20
 _UNUSED_SECONDS = 3.0
 
 
@@ -26,24 +23,15 @@ class LinkPool:
             return self._idle.pop()[0]
         while not self._is_closed:
             try:
-                return self._connect()
+                with opening_files():
+                    return self._connect()
             except BlockingIOError:  # The worker is behind with a burst of them.
                 await asyncio.sleep(0.01)
-            except OSError as error:
-                if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS):
-                    raise
-                raise ResourceExhausted(
-                    "the server has reached its limit on open files (ulimit -n). Try again.",
-                    "TOO_MANY_REQUESTS",
-                ) from None
         raise Disconnected
 
     def _connect(self) -> FrontEnd:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            for end in (ours, theirs):
-                with suppress(OSError):
-                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
             socket.send_fds(self.control, [b"."], [theirs.fileno()])
             return FrontEnd(socket.socket(fileno=ours.detach()))
 

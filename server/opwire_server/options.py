@@ -11,7 +11,9 @@ from opwire_ops.errors import InvalidArgument
 from opwire_protos.addresses import DEFAULT_ADDRESS, Address, parse_address
 from opwire_protos.tokens import DiscreetParser
 from opwire_server.flags import Flags, one_of, variable_of
+from opwire_server.launch import PRIVATE
 from opwire_server.limits import COUNT, Limits, flag_of
+from opwire_server.settings import WorkerSettings
 
 _DESCRIPTION = """\
 Run a server: a gRPC front, a worker process for each device, and one for shape inference.
@@ -26,8 +28,6 @@ examples:
   opwire serve --services shape              shape inference alone
   opwire serve --listen 0.0.0.0:50051 --token-file tokens --tls-cert cert.pem --tls-key key.pem"""
 
-# For ow.connect(): listen on a fresh socket, and end when standard input closes.
-_PRIVATE = "--private"
 # The other variables describe a shared server that may be set up on the same machine.
 _INHERITED_BY_PRIVATE = {
     "--threads",
@@ -61,6 +61,11 @@ class Options:
     log_format: str
     limits: Limits
     private: bool
+
+    def for_workers(self) -> WorkerSettings:
+        lease = 0 if self.private else self.limits.session_timeout  # It ends with its client.
+        logging = (self.log_level, self.log_format)
+        return WorkerSettings(self.threads, self.cache_dir, lease, *logging, self.limits)
 
 
 def _names(text: str) -> list[str]:
@@ -183,8 +188,8 @@ def misspelt_variables() -> dict[str, str]:
 
 
 def parse_options() -> Options:
-    flags, private = declare_flags(), _PRIVATE in sys.argv
-    words = [word for word in sys.argv[1:] if word != _PRIVATE]
+    flags, private = declare_flags(), PRIVATE in sys.argv
+    words = [word for word in sys.argv[1:] if word != PRIVATE]
     given = flags.parse(words, _INHERITED_BY_PRIVATE if private else None)
     values = {flag[2:].replace("-", "_"): value for flag, value in given.items()}
     limits = Limits(**{each.name: values.pop(each.name) for each in fields(Limits)})

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MOST_FILES = 1 << 16
 _libc = ctypes.CDLL(None)
 
@@ -39,6 +40,17 @@ def resident_bytes() -> int:
         return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:
         return 0
+
+
+def keep_free_memory() -> None:
+    """Have libc reuse what is freed, until `return_free_memory`.
+
+    Else it maps each large block anew, and the system takes longer to zero it than most kernels
+    take to fill it.
+    """
+    if hasattr(_libc, "malloc_trim"):  # Only glibc has these settings.
+        for setting, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            _libc.mallopt(setting, value)
 
 
 def return_free_memory() -> None:

@@ -1,12 +1,15 @@
 """The Run stream: requests and their chunks, passed between a client and the workers."""
 
-import asyncio
+from collections.abc import Sequence
 
 from opwire_ops.errors import InvalidArgument, Unavailable
 from opwire_protos import chunks
 from opwire_protos.errors import parse
+from opwire_protos.ring import LANE_KEY
 from opwire_server.calls import Call
-from opwire_server.link import Frame, FrontEnd, Kind
+from opwire_server.front_end import FrontEnd
+from opwire_server.lanes import Lanes
+from opwire_server.link import Frame, Kind
 from opwire_server.outlines import RunRoute, kind_of
 from opwire_server.worker_process import WorkerProcess
 from opwire_server.workers import Workers
@@ -18,72 +21,101 @@ def _bad_stream(problem: str) -> InvalidArgument:
     )
 
 
+def _shutting_down() -> Unavailable:
+    return Unavailable("the server is shutting down.", "SHUTTING_DOWN")
+
+
+async def _next_chunk(call: Call, sent: int, size: int) -> memoryview:
+    if (message := await call.read_in_time()) is None:
+        raise _bad_stream(f"the stream ended after {sent} of {size} bytes")
+    if (chunk := chunks.decode_chunk(message)) is None:
+        request = parse(RunRoute, message)
+        if kind_of(request) != "chunk":
+            raise _bad_stream(f"a new request came after {sent} of {size} bytes")
+        chunk = memoryview(request.chunk)
+    if (total := sent + len(chunk)) > size:
+        raise _bad_stream(f"the chunks have {total} bytes, but the shapes call for {size}")
+    return chunk
+
+
 async def _upload(call: Call, link: FrontEnd, size: int) -> None:
-    sent = 0
-    while sent < size:
-        if (message := await call.read_in_time()) is None:
-            raise _bad_stream(f"the stream ended after {sent} of {size} bytes")
-        if (chunk := chunks.decode_chunk(message)) is None:
-            request = parse(RunRoute, message)
-            if kind_of(request) != "chunk":
-                raise _bad_stream(f"a new request came after {sent} of {size} bytes")
-            chunk = memoryview(request.chunk)
-        sent += len(chunk)
-        if sent > size:
-            raise _bad_stream(f"the chunks have {sent} bytes, but the shapes call for {size}")
-        await link.send(chunk)
+    sent, chunk = 0, memoryview(b"")
+    for slot, was_used, _ in link.offer_ring().turns(size):
+        if was_used:
+            await link.wait_for_signal()
+        while slot:
+            chunk = chunk or await _next_chunk(call, sent, size)
+            count = min(len(slot), len(chunk))
+            slot[:count] = chunk[:count]
+            slot, chunk, sent = slot[count:], chunk[count:], sent + count
+        link.signal()
 
 
 async def _download(call: Call, link: FrontEnd, size: int) -> None:
-    for start in range(0, size, chunks.CHUNK_BYTES):
-        parts = await link.receive_parts(min(size - start, chunks.CHUNK_BYTES))
-        await call.write_in_time(chunks.encode_chunk(parts))
+    for slot, _, is_used_again in link.offer_ring().turns(size):
+        await link.wait_for_signal()
+        message = chunks.encode_chunk([slot])
+        if is_used_again:
+            link.signal()
+        await call.write_in_time(message)
 
 
-async def _pass_on(call: Call, worker: WorkerProcess, message: bytes) -> None:
-    call.worker = worker.name
-    async with worker.connection(call.user) as link:
-        await link.send_frame(Frame(Kind.RUN, message, caller=call.caller))
-        reply = await link.receive()
-        if reply.kind is Kind.SEND:
+async def _pass_on(link: FrontEnd, call: Call, message: bytes, lane: Sequence[int]) -> Frame:
+    reply = await link.ask(Frame(Kind.RUN, message, 0, call.caller))
+    if reply.kind is Kind.SEND:
+        if lane:
+            link.offer(lane)
+        else:
             await _upload(call, link, reply.payload_size)
-            reply = await link.receive()
-        if reply.kind is Kind.NOTE:
-            call.partial_failure, reply = reply.error(), await link.receive()
-        if reply.kind is Kind.RESULT:
-            await call.write_in_time(reply.message)
+        reply = await link.receive()
+    if reply.kind is Kind.NOTE:
+        call.partial_failure, reply = reply.error(), await link.receive()
+    if reply.kind is Kind.RESULT:
+        await call.write_in_time(reply.message)
+        if reply.payload_size and lane:
+            link.offer(lane)
+            await link.wait_for_signal()
+        elif reply.payload_size:
             await _download(call, link, reply.payload_size)
-    reply.checked()
+    return reply
 
 
 class Relay:
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-        self._idle_streams: set[asyncio.Timeout] = set()
+    def __init__(self, workers: Workers, lanes: Lanes | None) -> None:
+        self._workers, self._lanes = workers, lanes
+        self._idle_calls: set[Call] = set()
         self._draining = False
 
     def drain(self) -> None:
         """End the streams that are between requests, so that they do not hold up a shutdown."""
         self._draining = True
-        for wait in self._idle_streams:
-            wait.reschedule(0)
+        for call in self._idle_calls:
+            call.interrupt(_shutting_down())
 
     async def run(self, call: Call) -> None:
-        while (message := await self._next_request(call)) is not None:
-            async with call.request(message):
-                if worker := self._route(message):
-                    await _pass_on(call, worker, message)
-            del message  # An idle stream holds nothing.
+        if self._lanes and (name := call.metadata.get(LANE_KEY)):
+            with self._lanes.claim(str(name)) as lane:
+                await self._serve(call, lane)
+        else:
+            await self._serve(call, ())
 
-    async def _next_request(self, call: Call) -> bytes | None:
-        try:
-            async with asyncio.timeout(0 if self._draining else None) as wait:
-                self._idle_streams.add(wait)
-                return await call.read()
-        except TimeoutError:
-            raise Unavailable("the server is shutting down.", "SHUTTING_DOWN") from None
-        finally:
-            self._idle_streams.discard(wait)
+    async def _serve(self, call: Call, lane: Sequence[int]) -> None:
+        async def answer(call: Call, message: bytes) -> None:
+            if worker := self._route(message):
+                call.worker = worker.name
+                (await worker.talk(call.user, True, _pass_on, call, message, lane)).checked()
+
+        while not self._draining:
+            self._idle_calls.add(call)
+            try:
+                message = await call.read()
+            finally:
+                self._idle_calls.discard(call)
+            if message is None:
+                return
+            await call.answer(answer, message)
+            del message  # An idle stream holds nothing.
+        raise _shutting_down()
 
     def _route(self, message: bytes) -> WorkerProcess | None:
         """The worker for a request, or None for an empty chunk, which is harmless."""

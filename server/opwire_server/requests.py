@@ -158,7 +158,7 @@ class Runner:
         if request.HasField("execute"):
             program, inputs = _read_call(request.execute)
         else:
-            inputs = transfers.read_tensors(request.graph.inputs)
+            inputs = tensors.read_all(request.graph.inputs, "input")
             program = program_of_graph(request.graph.graph.SerializeToString(deterministic=True))
         response = RunResponse()
         response.result.device = self._name
@@ -177,7 +177,7 @@ class Runner:
         device = self._device
         with self._sessions.visit(link, frame, request.session) as session:
             overhead.spend_on_values(len(request.keep) + len(request.fetch), 0)
-            evaluation, inputs = Evaluation(request), transfers.read_tensors(request.tensors)
+            evaluation, inputs = Evaluation(request), tensors.read_all(request.tensors, "input")
             if session.has_run(request.request_id):
                 transfers.discard(device, link, inputs)
             else:

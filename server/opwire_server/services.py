@@ -18,6 +18,8 @@ from opwire_protos.sessions import MAX_RENEWAL_BYTES
 from opwire_protos.v1 import op_service_pb2
 from opwire_protos.v1.session_pb2 import EndSessionRequest, EndSessionResponse
 from opwire_server.calls import SMALL_MESSAGE_BYTES, Call, Gate
+from opwire_server.front_end import FrontEnd
+from opwire_server.lanes import Lanes
 from opwire_server.link import Frame, Kind
 from opwire_server.outlines import ExecuteRoute, RenewRoute
 from opwire_server.relay import Relay
@@ -40,17 +42,15 @@ _SHAPE_REQUESTS = {
 
 async def _ask(call: Call, worker: WorkerProcess, kind: Kind, message: bytes = b"") -> bytes:
     call.worker = worker.name
-    async with worker.connection(call.user, kind.is_work) as link:
-        await link.send_frame(Frame(kind, message, caller=call.caller))
-        reply = await link.receive()
-    return reply.checked().message
+    frame = Frame(kind, message, caller=call.caller)
+    return (await worker.talk(call.user, kind.is_work, FrontEnd.ask, frame)).checked().message
 
 
 class Services:
     """OpService and ShapeService."""
 
-    def __init__(self, workers: Workers, gate: Gate) -> None:
-        self.relay = Relay(workers)
+    def __init__(self, workers: Workers, gate: Gate, lanes: Lanes | None) -> None:
+        self.relay = Relay(workers, lanes)
         self._workers, self._gate = workers, gate
         self._started, self._instance = time.monotonic(), os.urandom(8).hex()
         signatures = map(encode_signature, all_signatures())

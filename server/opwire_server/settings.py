@@ -9,15 +9,16 @@ from opwire_server.limits import Limits
 @dataclass(frozen=True)
 class WorkerSettings:
     threads: int | None
+    cache_dir: str | None
     lease: float  # Seconds. 0 is for good.
     log_level: str
     log_format: str
     limits: Limits
 
-    def encode(self) -> str:
-        return json.dumps(asdict(self))
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode() + b"\n"
 
     @classmethod
-    def decode(cls, text: str) -> "WorkerSettings":
-        values = json.loads(text)
+    def decode(cls, line: bytes) -> "WorkerSettings":
+        values = json.loads(line)
         return cls(**values | {"limits": Limits(**values["limits"])})

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from opwire_protos.errors import parse
 from opwire_protos.v1 import shape_service_pb2 as _registers_descriptor  # noqa: F401
 from opwire_server.calls import SMALL_MESSAGE_BYTES, Call, Context, Gate
-from opwire_server.link import SHAPES
+from opwire_server.launch import SHAPES
 from opwire_server.services import OP_SERVICE, SHAPE_SERVICE
 from opwire_server.worker_process import WorkerProcess
 from opwire_server.workers import Workers
@@ -110,12 +110,14 @@ def add_reflection(server: grpc.aio.Server, workers: Workers, gate: Gate) -> Non
     names = [*_served(workers), _HEALTH_SERVICE, reflection.SERVICE_NAME]
     servicer = reflection.aio.ReflectionServicer(names)
 
+    async def reflect(call: Call, message: bytes) -> None:
+        request = parse(reflection_pb2.ServerReflectionRequest, message)
+        async for response in servicer.ServerReflectionInfo(_only(request), call.context):
+            await call.write_in_time(response.SerializeToString())
+
     async def serve(call: Call) -> None:
         while (message := await call.read()) is not None:
-            async with call.request(message, SMALL_MESSAGE_BYTES):
-                request = parse(reflection_pb2.ServerReflectionRequest, message)
-                async for response in servicer.ServerReflectionInfo(_only(request), call.context):
-                    await call.write_in_time(response.SerializeToString())
+            await call.answer(reflect, message, SMALL_MESSAGE_BYTES)
 
     handlers = {"ServerReflectionInfo": gate.stream("ServerReflectionInfo", serve)}
     server.add_generic_rpc_handlers(

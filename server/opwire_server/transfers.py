@@ -9,20 +9,11 @@ import numpy as np
 from opwire_kernels.device import Array, Device
 from opwire_kernels.memory import overhead
 from opwire_ops.dtypes import HostArray
-from opwire_ops.errors import InvalidArgument
 from opwire_protos import tensors
-from opwire_protos.chunks import CHUNK_BYTES
+from opwire_protos.chunks import Assembler
 from opwire_protos.tensors import Announced
 from opwire_protos.v1.op_service_pb2 import RunResponse
-from opwire_protos.v1.tensor_pb2 import Tensor
 from opwire_server.link import Frame, Kind, WorkerEnd
-
-
-def read_tensors(messages: Iterable[Tensor]) -> list[Announced]:
-    inputs = [tensors.decode_tensor(each, f"input {n}") for n, each in enumerate(messages)]
-    if None in inputs:
-        raise InvalidArgument(f"input {inputs.index(None)} is an empty message.", "BAD_TENSOR")
-    return [*filter(None, inputs)]
 
 
 def receive(device: Device, link: WorkerEnd, inputs: Sequence[Announced]) -> list[Array]:
@@ -33,9 +24,7 @@ def receive(device: Device, link: WorkerEnd, inputs: Sequence[Announced]) -> lis
         payload: list[memoryview] = []
         arrays = [tensors.make_array(each, payload, device.host_buffer) for each in inputs]
         if payload:
-            link.send(Frame(Kind.SEND, payload_size=tensors.payload_size(payload)))
-            for view in payload:
-                link.receive_into(view)
+            link.receive_payload(tensors.payload_size(payload), Assembler(payload).feed)
     for array in arrays:
         # Kernels count with a bool's byte, so it must be exactly 0 or 1.
         if array.dtype == bool and array.view(np.uint8).max(initial=0) > 1:
@@ -47,10 +36,7 @@ def discard(device: Device, link: WorkerEnd, inputs: Sequence[Announced]) -> Non
     """Take the chunks of a request that has already run."""
     if size := sum(each.spec.nbytes for each in inputs if each.data is None):
         device.check_room([size], "uint8")
-        link.send(Frame(Kind.SEND, payload_size=size))
-        scratch = memoryview(bytearray(CHUNK_BYTES))
-        for start in range(0, size, CHUNK_BYTES):
-            link.receive_into(scratch[: size - start])
+        link.receive_payload(size, lambda chunk: None)
 
 
 def download(device: Device, arrays: Sequence[Array]) -> list[HostArray]:
@@ -61,4 +47,4 @@ def download(device: Device, arrays: Sequence[Array]) -> list[HostArray]:
 def reply(link: WorkerEnd, response: RunResponse, into: Any, arrays: Iterable[HostArray]) -> None:
     payload = tensors.encode_tensors(arrays, into)
     message = response.SerializeToString()
-    link.send(Frame(Kind.RESULT, message, tensors.payload_size(payload)), *payload)
+    link.send(Frame(Kind.RESULT, message, tensors.payload_size(payload)), payload)

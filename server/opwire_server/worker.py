@@ -1,10 +1,11 @@
 """A worker process: one device, or shape inference. It has a thread for each connection.
 
-The front passes connections over a control socket. When that closes, for whatever reason, the
-worker ends, so it never outlives the front. In the other direction go lines of JSON: a greeting,
-and then what the worker holds, several times a second, as a heartbeat.
+The front sends its settings over a control socket, and then connections. When that closes, for
+whatever reason, the worker ends, so it never outlives the front. In the other direction go lines of
+JSON: a greeting, and then what the worker holds, several times a second, as a heartbeat.
 """
 
+import functools
 import gc
 import json
 import logging
@@ -15,13 +16,16 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, Protocol
 
 from opwire_ops.errors import DeadlineExceeded, Error
 from opwire_protos.errors import encode_error
+from opwire_protos.ring import Disconnected
 from opwire_server import logs, process
-from opwire_server.link import SHAPES, Disconnected, Expired, Frame, Kind, WorkerEnd
+from opwire_server.launch import SHAPES
+from opwire_server.link import Expired, Frame, Kind, WorkerEnd
 from opwire_server.settings import WorkerSettings
 
 log = logging.getLogger("opwire.worker")
@@ -48,14 +52,15 @@ class Handler(Protocol):
         """Do what is due, and give the fields of WorkerStatus that only the worker knows."""
 
 
-def _open(name: str, settings: WorkerSettings) -> Handler:
+def _load(name: str) -> Callable[[WorkerSettings], Handler]:
     if name == SHAPES:
         from opwire_server.shape_requests import ShapeAnswerer
 
-        return ShapeAnswerer(settings.limits)
+        return lambda settings: ShapeAnswerer(settings.limits)
     from opwire_server.requests import Runner
 
-    return Runner(name, settings)
+    process.keep_free_memory()
+    return functools.partial(Runner, name)
 
 
 def _exit(status: int) -> NoReturn:
@@ -143,16 +148,26 @@ def _say(control: socket.socket, message: object) -> None:
         control.send(json.dumps(message).encode() + b"\n", socket.MSG_DONTWAIT)
 
 
+def _hear_settings(control: socket.socket) -> WorkerSettings:
+    with control.makefile("rb") as lines:
+        if not (line := lines.readline()):
+            raise Disconnected
+    settings = WorkerSettings.decode(line)
+    if settings.cache_dir:
+        os.environ["OPWIRE_CACHE_DIR"] = settings.cache_dir
+    return settings
+
+
 def main() -> None:
-    name, descriptor, encoded = sys.argv[1:]
-    settings, control = WorkerSettings.decode(encoded), socket.socket(fileno=int(descriptor))
+    name, control = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
     process.die_with_parent()
     process.volunteer_for_oom_killer(900 if name == SHAPES else 500)  # It holds nobody's arrays.
     sys.setswitchinterval(_SWITCH_SECONDS)
-    logs.configure(settings.log_level, settings.log_format, worker=name)
     with suppress(ConnectionError):
         try:
-            handler = _open(name, settings)
+            open_handler, settings = _load(name), _hear_settings(control)
+            logs.configure(settings.log_level, settings.log_format, worker=name)
+            handler = open_handler(settings)
         except Exception as error:
             _say(control, {"failure": str(error)[:2000]})
             _exit(1)

@@ -3,22 +3,19 @@
 import asyncio
 import json
 import logging
-import os
-import socket
 import subprocess
-import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from opwire_ops.errors import Error, Unavailable
 from opwire_protos.descriptions import WorkerStatus
 from opwire_server.admission import Turns
-from opwire_server.link import FrontEnd
+from opwire_server.launch import launch
+from opwire_server.link import Frame
 from opwire_server.link_pool import LinkPool
 from opwire_server.options import Options
-from opwire_server.settings import WorkerSettings
 from opwire_server.supervision import TICK_SECONDS, Silence
 
 log = logging.getLogger("opwire.front")
@@ -26,24 +23,6 @@ log = logging.getLogger("opwire.front")
 _START_WAIT = 100.0
 _RESTART_WAIT = 10.0
 _EXIT_WAITS = (0.6, 1.0)  # Before it is killed, and after.
-
-
-def _launch(name: str, control: socket.socket, options: Options) -> subprocess.Popen[bytes]:
-    limits, threads = options.limits, options.threads
-    lease = 0 if options.private else limits.session_timeout  # A private one ends with its client.
-    settings = WorkerSettings(threads, lease, options.log_level, options.log_format, limits)
-    variables = {"OPENBLAS_NUM_THREADS": threads, "OPWIRE_CACHE_DIR": options.cache_dir}
-    variables["MALLOC_ARENA_MAX"] = 1  # Else each thread keeps free memory that no other can use.
-    arguments = (name, str(control.fileno()), settings.encode())
-    # uvloop would fork(), and gRPC's fork handlers can crash the child. Popen runs none.
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "opwire_server.worker", *arguments],
-        pass_fds=[control.fileno()],
-        env={**os.environ, **{key: str(value) for key, value in variables.items() if value}},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,  # Ctrl-C is for the front, which drains first.
-    )
 
 
 class WorkerProcess:
@@ -70,10 +49,10 @@ class WorkerProcess:
         self._supervisor = asyncio.create_task(self._supervise())
 
     async def _spawn(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._links, self._unheard = LinkPool(ours), b""
-            self._process = _launch(self.name, theirs, self._options)
+        self._process, control = launch(self.name)
+        with suppress(ConnectionError):
+            control.sendall(self._options.for_workers().encode())
+        self._links, self._unheard = LinkPool(control), b""
         try:
             greeting = await asyncio.wait_for(self._hear(), _START_WAIT)
         except TimeoutError:
@@ -161,9 +140,10 @@ class WorkerProcess:
             await asyncio.wait([self._supervisor])
         await self._end()
 
-    @asynccontextmanager
-    async def connection(self, user: str, is_work: bool = True) -> AsyncIterator[FrontEnd]:
-        """A connection for one request. Leaving by an exception closes it.
+    async def talk(
+        self, user: str, is_work: bool, steps: Callable[..., Awaitable[Frame]], *args: object
+    ) -> Frame:
+        """``steps(connection, *args)``, for one request. An exception closes the connection.
 
         A request that is not work is not counted, and waits behind none: it may cancel others.
         """
@@ -175,9 +155,10 @@ class WorkerProcess:
                     await asyncio.wait_for(self.ready.wait(), _RESTART_WAIT)
                 links = self._links
                 link = await links.take()
-                yield link
+                reply = await steps(link, *args)
                 links.put_back(link)
                 link = None
+                return reply
         except Error:
             raise
         except OSError:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from opwire_kernels.discovery import Gpus, find_gpus
 from opwire_ops.errors import InvalidArgument, Unavailable, quote
-from opwire_server.link import SHAPES
+from opwire_server.launch import SHAPES
 from opwire_server.options import Options
 from opwire_server.worker_process import WorkerProcess
 

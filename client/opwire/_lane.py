@@ -1,0 +1,42 @@
+"""A lane: shared memory that takes one stream's payloads to a private server's workers."""
+
+import os
+import socket
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from opwire_protos.ring import LANE_KEY, LANE_NAME_BYTES, Ring, new_memory
+
+
+class Lane:
+    """The server shuts it down when the stream ends. A transfer then just stops, and the
+    stream's status says why.
+    """
+
+    def __init__(self, server: socket.socket) -> None:
+        name = os.urandom(LANE_NAME_BYTES // 2).hex()
+        self.metadata = ((LANE_KEY, name),)
+        self._socket, theirs = socket.socketpair()
+        weakref.finalize(self, self._socket.close)
+        with theirs:
+            for end in (self._socket, theirs):
+                end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+            memory = new_memory()
+            try:
+                self._ring = Ring(memory)
+                socket.send_fds(server, [name.encode()], [memory, theirs.fileno()])
+            finally:
+                os.close(memory)
+
+    def send(self, size: int, groups: Iterable[Sequence[memoryview]]) -> None:
+        with suppress(ConnectionError):
+            self._ring.send(self._socket, size, groups)
+
+    def receive(self, size: int) -> Iterator[memoryview]:
+        with suppress(ConnectionError):
+            yield from self._ring.receive(self._socket, size)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
