@@ -8,14 +8,17 @@ CUDA ?= $(if $(filter Linux,$(shell uname -s)),$(if $(shell command -v nvidia-sm
 # A newer generator would raise every user's floors for grpcio and protobuf. It needs an
 # older protobuf than the tests should run on, so it has an environment of its own.
 PROTOC_VENV := .venv-protoc
-PROTOC := grpcio-tools==1.81.1 mypy-protobuf==5.1.0
+PACKAGES_protoc := grpcio-tools==1.81.1 mypy-protobuf==5.1.0
+PACKAGES_ray := 'ray[client]==2.61.*' numpy
+PACKAGES_triton := nvidia-pytriton==0.7.0
 
-.PHONY: demo test test-kernels test-models test-slow test-deploy soak bench wheels lint format generate clean
+.PHONY: demo test test-kernels test-models test-slow test-deploy soak bench bench-peers
+.PHONY: bytecode wheels lint format generate clean
 
 demo: $(VENV)/.base  ## Compute and decode a real CTC batch on a private server
 	$(BIN)/python examples/speech.py
 
-test: $(VENV)/.test  ## Run the tests. THOROUGH=1 triples the random cases
+test: $(VENV)/.test bytecode  ## Run the tests. THOROUGH=1 triples the random cases
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 test-kernels: $(VENV)/.test  ## Run every table and generator on the compiled kernels
@@ -36,11 +39,16 @@ soak: $(VENV)/.test  ## Five minutes of clients and faults, and then 100,000 bad
 wheels: $(VENV)/.base  ## Build opwire and opwire-client into dist/
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist . ./client
 
-bench: $(VENV)/.bench  ## Time the kernels, the transport, chains and shape inference
-	$(BIN)/python benchmarks/kernels.py
-	$(BIN)/python benchmarks/transport.py
-	$(BIN)/python benchmarks/chains.py
-	$(BIN)/python benchmarks/shapes.py
+bench: $(VENV)/.bench bytecode bench-peers  ## Time calls, ops, load and shapes beside their peers
+	$(BIN)/python benchmarks/run.py
+
+# Each needs an environment of its own, and is left out of the tables if it cannot be installed.
+bench-peers:
+	-$(MAKE) --keep-going .venv-ray/.ready .venv-triton/.ready
+
+# Where Python may not write its bytecode, each new process would compile the sources again.
+bytecode: $(VENV)/.base
+	$(BIN)/python -m compileall -q client kernels ops protos server shape_service
 
 lint: $(VENV)/.lint $(PROTOC_VENV)/.ready  ## Check style, types, layers, protos and stubs
 	$(BIN)/ruff check .
@@ -60,7 +68,7 @@ generate: $(VENV)/.lint $(PROTOC_VENV)/.ready  ## Rewrite the stubs, op function
 	$(BIN)/python scripts/generate_from_ops.py
 
 clean:
-	rm -rf $(VENV) $(PROTOC_VENV) build dist
+	rm -rf $(VENV) $(PROTOC_VENV) .venv-ray .venv-triton build dist
 
 $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "opwire needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -76,7 +84,7 @@ $(VENV)/.lint $(VENV)/.deploy $(VENV)/.models $(VENV)/.bench: $(VENV)/.%: $(VENV
 	$(INSTALL) --editable '.[$*]'
 	touch $@
 
-$(PROTOC_VENV)/.ready: Makefile
-	$(PYTHON) -m venv $(PROTOC_VENV)
-	$(PROTOC_VENV)/bin/python -m pip install --quiet --disable-pip-version-check $(PROTOC)
+.venv-%/.ready: Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(PACKAGES_$*)
 	touch $@

@@ -3,8 +3,8 @@
 import numpy as np
 
 import opwire as ow
+from servers import each_device
 from timing import median_seconds
-from transport import started
 
 SMALL_OPS = 1000
 ROUNDS = 9
@@ -62,17 +62,7 @@ def large_ops() -> None:
         print(f"| {name} | {seconds * 1e3:.1f} | {ratio:.2f} | {local[name] * 1e3:.0f} |")
 
 
-def main() -> None:
-    with started("-m", "opwire", "serve", "--listen=127.0.0.1:0") as address:
-        with ow.connect(address) as client:
-            devices = [worker.name for worker in client.status().workers]
-        for device in ("cpu", "cuda:0"):
-            if device in devices:
-                with ow.connect(address, device=device) as client:
-                    print(f"\n{device}")
-                    small_ops(client)
-                    large_ops()
-
-
 if __name__ == "__main__":
-    main()
+    for connected in each_device():
+        small_ops(connected)
+        large_ops()

@@ -1,118 +1,170 @@
-"""Times each op's kernel beside torch and NumPy, in one process and on the same threads.
-
-opwire's time is the worker's whole job for resident inputs: finding the plan, allocating and
-computing. Every result is compared with the peers' before anything is timed.
-"""
-
-import os
-
-# NumPy asks for huge pages by itself, and torch only if told. Page faults would decide otherwise.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-# Idle OpenMP threads would spin on the cores during the next rival's turn.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+"""Times large ops on resident inputs, through a real client and server, beside local torch."""
 
 import argparse
-import contextvars
 import statistics
 from collections.abc import Callable, Iterable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
+from torch_setup import can_use, finished, to_torch, torch
+
+# isort: split
 import numpy as np
-import torch
 
-from opwire import Spec
+import opwire as ow
 from opwire._convert import to_numpy
-from opwire_kernels.cpu.device import CpuDevice
-from opwire_kernels.device import Device
-from opwire_kernels.discovery import find_gpus
-from opwire_kernels.executor import run_program
-from opwire_kernels.memory.meter import Meter
-from opwire_kernels.planner import Program
-from opwire_ops.graph import graph_of_call
+from opwire_server.process import keep_free_memory
+from report import Goal, heading, ms, row
+from servers import each_device
 from timing import median_seconds
-from workloads import Workload, model_workloads, workloads
+from workloads import Workload, core_workloads, model_workloads
 
-METER = Meter()
+STREAMING = (
+    "lerp",
+    "swiglu",
+    "sigmoid_cross_entropy_with_logits",
+    "pad",
+    "one_hot",
+    "sequence_mask",
+)
+QUEUED = 8  # On a GPU, this many calls share one round trip.
 
 
-def to_torch(array: np.ndarray, device: str) -> torch.Tensor:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16).to(device)
-    return torch.from_numpy(array).to(device)
+class Result(NamedTuple):
+    op: str
+    size: str
+    moved_bytes: int
+    seconds: dict[str, float]
+
+    def speedup(self, peer: str = "torch") -> float:
+        return self.seconds[peer] / self.seconds["opwire"]
 
 
 def check(work: Workload, ours: list[np.ndarray], theirs: Any) -> None:
     theirs = theirs if isinstance(theirs, list | tuple) else [theirs]
     for got, want in zip(ours, theirs, strict=True):
-        want = to_numpy(want.cpu() if isinstance(want, torch.Tensor) else want, work.op)
+        want = to_numpy(want.cpu(), work.op)
         assert (got.dtype, got.shape) == (want.dtype, want.shape), work.op
         # torch runs CTC's recursion in float32, and rounds bfloat16 at every step.
         slack = 2e-2 if work.op == "warpctc" or got.dtype.name == "bfloat16" else 1e-5
         if not np.array_equal(got, want):
             assert got.dtype.kind != "i", work.op
-            np.testing.assert_allclose(got.astype("f4"), want.astype("f4"), slack, slack)
+            assert np.allclose(*(np.asarray(each, "f4") for each in (got, want)), slack, slack)
 
 
-def measure(device: Device, work: Workload, rounds: int) -> dict[str, float]:
-    specs = [Spec(array.shape, array.dtype) for array in work.inputs]
-    program = Program(graph_of_call(work.op, specs, work.attrs, work.outputs))
-    arrays = [device.upload(array) for array in work.inputs]
-    tensors = [to_torch(array, device.kind) for array in work.inputs]
+def recorded(work: Workload, inputs: list[ow.Array]) -> list[ow.Array]:
+    outputs = ow.call(work.op, *inputs, **work.attrs)
+    return [outputs[n] for n in work.outputs or range(len(outputs))]
 
-    def finished(result: Any) -> Any:
-        if device.kind == "cuda":
-            torch.cuda.synchronize()
-        return result
 
-    as_worker = contextvars.Context()  # Only opwire's arrays come from its allocator.
-    as_worker.run(device.charge, METER, METER)
-    rivals: dict[str, Callable[[], Any]] = {
-        "opwire": lambda: finished(as_worker.run(run_program, device, program, arrays)),
-        "torch": lambda: finished(work.with_torch(*tensors)),
+def gpu_rivals(work: Workload, tensors: list[torch.Tensor]) -> dict[str, Callable[[], Any]]:
+    """Each does the work `QUEUED` times, but for the last."""
+    # With inputs of its own, no call can be merged with another.
+    copies = [[*map(ow.asarray, work.inputs)] for _ in range(QUEUED)]
+    ow.evaluate(copies)
+    compiled = torch.compile(work.with_torch)
+    return {
+        "opwire": lambda: ow.evaluate([recorded(work, inputs) for inputs in copies]),
+        "torch": lambda: finished([work.with_torch(*tensors) for _ in copies]),
+        "torch.compile": lambda: finished([compiled(*tensors) for _ in copies]),
+        "one call": lambda: ow.evaluate(recorded(work, copies[0])),
     }
-    if work.with_numpy and device.kind == "cpu":
-        rivals["numpy"] = lambda: work.with_numpy(*work.inputs)
-    ours = [device.download(array) for array in rivals["opwire"]()]
-    for name in list(rivals)[1:]:
-        check(work, ours, rivals[name]())
-    return median_seconds(rivals, rounds)
 
 
-def report(device: Device, scale: int, options: argparse.Namespace) -> None:
-    peers = f"torch {torch.__version__}, NumPy {np.__version__}"
-    print(f"\n{device.kind}: {device.description}; {peers}\n")
-    for table in (workloads, model_workloads):
-        chosen = (work for work in table(scale) if not options.ops or work.op in options.ops)
-        print_table(device, chosen, options.rounds)
+def measure(device: str, work: Workload, rounds: int) -> Result:
+    arrays, tensors = [*map(ow.asarray, work.inputs)], [to_torch(x, device) for x in work.inputs]
+    ow.evaluate(arrays)
+    ours = ow.fetch(recorded(work, arrays))
+    check(work, ours, work.with_torch(*tensors))
+    moved_bytes = sum(each.nbytes for each in (*work.inputs, *ours))
+    del ours
+    rivals = {
+        "opwire": lambda: ow.evaluate(recorded(work, arrays)),
+        "torch": lambda: work.with_torch(*tensors),
+    }
+    if device != "cpu":
+        rivals = gpu_rivals(work, tensors)
+    median_seconds(rivals, 1)
+    if work.op in STREAMING:
+        rivals |= copiers(device)
+    seconds = median_seconds(rivals, rounds)
+    for name in ("opwire", "torch", "torch.compile") if device != "cpu" else ():
+        seconds[name] /= QUEUED
+    return Result(work.op, work.size, moved_bytes, seconds)
 
 
-def print_table(device: Device, works: Iterable[Workload], rounds: int) -> None:
-    print("| Op | Size | opwire, ms | torch, ms | NumPy, ms | torch / opwire |")
-    print("|---|---|--:|--:|--:|--:|")
-    ratios = []
-    for work in works:
-        times = measure(device, work, rounds)
-        ratios.append(times["torch"] / times["opwire"])
-        cells = [
-            f"{times[n] * 1e3:.2f}" if n in times else "" for n in ("opwire", "torch", "numpy")
-        ]
-        print(f"| {work.op} | {work.size} | {' | '.join(cells)} | {ratios[-1]:.2f} |", flush=True)
-    if ratios:
-        print(f"\nGeometric mean of torch / opwire: {statistics.geometric_mean(ratios):.2f}\n")
+COPY_BYTES = 256 << 20
+
+
+def copiers(device: str) -> dict[str, Callable[[], Any]]:
+    """Ways to copy `COPY_BYTES` between buffers that are already in use."""
+    source, target = torch.ones(2, COPY_BYTES // 4, device=device)
+    ways = {"copy by torch": lambda: finished(target.copy_(source))}
+    if device == "cpu":
+        threads = torch.get_num_threads()
+        pool = ThreadPoolExecutor(threads)
+        parts = [np.array_split(each.numpy(), threads) for each in (target, source)]
+        ways["copy by memcpy"] = lambda: list(pool.map(np.copyto, *parts))
+    return ways
+
+
+def compare(title: str, results: Iterable[Result], others: tuple[str, ...]) -> list[Result]:
+    timed, kept = ("opwire", "torch", *others), []
+    heading(title, "Size", *(f"{name}, ms" for name in timed), "torch / opwire", words=2)
+    for each in results:
+        row(each.op, each.size, *ms(each.seconds[name] for name in timed), each.speedup())
+        kept.append(each)
+    if kept:
+        print(f"\nGeometric mean: {statistics.geometric_mean(map(Result.speedup, kept)):.2f}")
+    return kept
+
+
+def record_goals(name: str, results: list[Result], floor: float) -> None:
+    speedups = [*map(Result.speedup, results)]
+    Goal(f"{name} / opwire, geometric mean", statistics.geometric_mean(speedups), 2).record()
+    Goal(f"{name} / opwire, worst op", min(speedups), floor).record()
+
+
+def report_bandwidth(device: str, results: list[Result]) -> None:
+    heading("Streaming op", "Size", "GB/s", "copy, GB/s", "op / copy", words=2)
+    shares = []
+    for each in results:
+        copy = min(time for name, time in each.seconds.items() if name.startswith("copy"))
+        ours, best = each.moved_bytes / each.seconds["opwire"] / 1e9, 2 * COPY_BYTES / copy / 1e9
+        shares.append(ours / best)
+        row(each.op, each.size, ours, best, shares[-1])
+    Goal(f"Streaming ops on {device}: bandwidth / copy's, worst op", min(shares), 0.8).record()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", help="the ops to time (default: all)")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--scale", type=int, default=4, help="the size, in units of 16 Mi elements")
+    parser.add_argument(
+        "--reuse",
+        action="store_true",
+        help="have torch's malloc keep freed memory, as a CPU worker's does, and skip any GPU",
+    )
     options = parser.parse_args()
-    cpu = CpuDevice()
-    torch.set_num_threads(cpu.threads)
-    report(cpu, 1, options)
-    if find_gpus().names and torch.cuda.is_available():
-        from opwire_kernels.cuda.device import CudaDevice
+    if options.reuse:
+        keep_free_memory()
 
-        report(CudaDevice(0), 4, options)
+    def results(device: str, table: Callable[[int], Iterable[Workload]]) -> Iterable[Result]:
+        chosen = (w for w in table(options.scale) if not options.ops or w.op in options.ops)
+        return (measure(device, work, options.rounds) for work in chosen)
+
+    for client in each_device():
+        device, is_cpu = client.device, client.device == "cpu"
+        if not can_use(device) or (options.reuse and not is_cpu):
+            continue
+        others = () if is_cpu else ("torch.compile", "one call")
+        peer = "torch with reused memory" if options.reuse else "torch"
+        if core := compare(f"Core op, beside {peer}", results(device, core_workloads), others):
+            record_goals(f"Core ops on {device}: {peer}", core, 0.8 if is_cpu else 0.9)
+        if not options.reuse and (streaming := [r for r in core if r.op in STREAMING]):
+            report_bandwidth(device, streaming)
+        compare(f"Model op, beside {peer}", results(device, model_workloads), others)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""A large call of each op, with the best way we know to write it in torch and in NumPy.
+"""A large call of each op, with the best way we know to write it in torch.
 
-Where a peer could return a view, it is made to copy, since a server has to produce the bytes.
+Where torch could return a view, it is made to copy, since a server has to produce the bytes.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +20,6 @@ class Workload:
     inputs: list[np.ndarray]
     attrs: dict[str, Any]
     with_torch: Callable[..., Any]
-    with_numpy: Callable[..., Any] | None
     outputs: tuple[int, ...] = ()
 
 
@@ -39,30 +38,7 @@ def _torch_one_hot(x: Any) -> Any:
     return torch.zeros(len(x), 1024, device=x.device).scatter_(1, x[:, None], 1.0)
 
 
-def _numpy_one_hot(x: Any) -> Any:
-    out = np.zeros((len(x), 1024), "float32")
-    out[np.arange(len(x)), x] = 1
-    return out
-
-
-def _numpy_runs(x: Any) -> Any:
-    is_start = np.r_[True, x[1:] != x[:-1]]
-    starts = np.flatnonzero(is_start)
-    return x[starts], np.cumsum(is_start) - 1, np.diff(starts, append=len(x))
-
-
-def _numpy_unpool(x: Any, indices: Any) -> Any:
-    out = np.zeros((*x.shape[:2], 64**3), x.dtype)
-    np.put_along_axis(out, indices.reshape(*x.shape[:2], -1), x.reshape(*x.shape[:2], -1), 2)
-    return out.reshape(*x.shape[:2], 64, 64, 64)
-
-
-def _numpy_swiglu(x: Any) -> Any:
-    a, b = np.split(x, 2, axis=-1)
-    return a / (1 + np.exp(-a)) * b
-
-
-def workloads(scale: int) -> Iterator[Workload]:
+def core_workloads(scale: int) -> Iterator[Workload]:
     """`scale` multiplies the leading dim of each."""
     rng, rows = np.random.default_rng(0), 4096 * scale
     shape, size = (rows, 4096), f"{rows} x 4096"
@@ -71,16 +47,15 @@ def workloads(scale: int) -> Iterator[Workload]:
         return rng.standard_normal(dims, "float32")
 
     x, y, unit = normal(*shape), normal(*shape), rng.random(shape, "float32")
-    yield Workload("lerp", size, [x, y, unit], {}, torch.lerp, lambda x, y, w: x + w * (y - x))
+    yield Workload("lerp", size, [x, y, unit], {}, torch.lerp)
     halves = np.hstack([x, y])
-    for gated, with_numpy in ((halves, _numpy_swiglu), (halves.astype(ml_dtypes.bfloat16), None)):
+    for gated in (halves, halves.astype(ml_dtypes.bfloat16)):
         yield Workload(
             "swiglu",
             f"{rows} x 8192 {gated.dtype}",
             [gated],
             {},
             lambda x: functional.silu(x[:, :4096]).mul_(x[:, 4096:]),
-            with_numpy,
         )
     yield Workload(
         "sigmoid_cross_entropy_with_logits",
@@ -88,23 +63,14 @@ def workloads(scale: int) -> Iterator[Workload]:
         [x, unit],
         {},
         lambda x, z: functional.binary_cross_entropy_with_logits(x, z, reduction="none"),
-        lambda x, z: np.maximum(x, 0) - x * z + np.log1p(np.exp(-np.abs(x))),
     )
-    yield Workload(
-        "masked_select",
-        f"{size}, half true",
-        [x, unit < 0.5],
-        {},
-        torch.masked_select,
-        lambda x, mask: np.compress(mask.ravel(), x),
-    )
+    yield Workload("masked_select", f"{size}, half true", [x, unit < 0.5], {}, torch.masked_select)
     yield Workload(
         "searchsorted",
-        f"{scale} Mi in 1 Mi",
-        [np.sort(normal(1 << 20)), normal(scale << 20)],
+        f"{4 * scale} Mi in 1 Mi",
+        [np.sort(normal(1 << 20)), normal(scale << 22)],
         {},
         torch.searchsorted,
-        np.searchsorted,
     )
     yield Workload(
         "unique",
@@ -112,25 +78,18 @@ def workloads(scale: int) -> Iterator[Workload]:
         [rng.integers(0, 1 << 20, scale << 22)],
         {},
         lambda x: torch.unique(x, return_inverse=True, return_counts=True),
-        lambda x: np.unique(x, return_inverse=True, return_counts=True),
         outputs=(0, 2, 3),  # torch has no first positions.
     )
     yield Workload(
         "unique_consecutive",
-        f"{16 * scale} Mi int64, runs of 4",
-        [np.cumsum(rng.random(scale << 24) < 0.25)],
+        f"{4 * scale} Mi int64, runs of 4",
+        [np.cumsum(rng.random(scale << 22) < 0.25)],
         {},
         lambda x: torch.unique_consecutive(x, return_inverse=True, return_counts=True),
-        _numpy_runs,
     )
     classes = rng.integers(0, 1024, 4 * rows)
     yield Workload(
-        "one_hot",
-        f"{4 * rows} x 1024",
-        [classes],
-        {"num_classes": 1024},
-        _torch_one_hot,
-        _numpy_one_hot,
+        "one_hot", f"{4 * rows} x 1024", [classes], {"num_classes": 1024}, _torch_one_hot
     )
     yield Workload(
         "sequence_mask",
@@ -138,15 +97,9 @@ def workloads(scale: int) -> Iterator[Workload]:
         [classes],
         {"max_len": 1024},
         lambda x: (torch.arange(1024, device=x.device) < x[:, None]).long(),
-        lambda x: (np.arange(1024) < x[:, None]).astype("int64"),
     )
     yield Workload(
-        "pad",
-        size,
-        [x],
-        {"paddings": [1, 2, 3, 4]},
-        lambda x: functional.pad(x, (3, 4, 1, 2)),
-        lambda x: np.pad(x, ((1, 2), (3, 4))),
+        "pad", size, [x], {"paddings": [1, 2, 3, 4]}, lambda x: functional.pad(x, (3, 4, 1, 2))
     )
     yield Workload(
         "expand_as",
@@ -154,7 +107,6 @@ def workloads(scale: int) -> Iterator[Workload]:
         [normal(4096), x],
         {},
         lambda x, y: x.expand_as(y).contiguous(),
-        lambda x, y: np.broadcast_to(x, y.shape).copy(),
     )
     yield Workload(
         "split",
@@ -162,7 +114,6 @@ def workloads(scale: int) -> Iterator[Workload]:
         [x],
         {"sections": [1024, 2048, 1024], "axis": 1},
         lambda x: [part.contiguous() for part in x.split([1024, 2048, 1024], 1)],
-        lambda x: [part.copy() for part in np.split(x, [1024, 3072], 1)],
     )
     yield Workload(
         "unbind",
@@ -170,7 +121,6 @@ def workloads(scale: int) -> Iterator[Workload]:
         [x.reshape(rows, 8, 512)],
         {"axis": 1},
         lambda x: x.transpose(0, 1).contiguous().unbind(),
-        lambda x: list(x.swapaxes(0, 1).copy()),
     )
     region = {"axes": [0, 1], "starts": [1, 16], "ends": [rows, -16], "steps": [2, 1]}
     yield Workload(
@@ -179,7 +129,6 @@ def workloads(scale: int) -> Iterator[Workload]:
         [x],
         {**region, "values": [7]},
         lambda x: _assigned(x.clone(), 7),
-        lambda x: _assigned(x.copy(), 7),
     )
     yield Workload(
         "set_value_with_tensor",
@@ -187,7 +136,6 @@ def workloads(scale: int) -> Iterator[Workload]:
         [x, normal(rows // 2, 4064)],
         region,
         lambda x, values: _assigned(x.clone(), values),
-        lambda x, values: _assigned(x.copy(), values),
     )
     volume = torch.from_numpy(x.reshape(4 * scale, 16, 64, 64, 64))
     yield Workload(
@@ -196,7 +144,6 @@ def workloads(scale: int) -> Iterator[Workload]:
         [each.numpy() for each in functional.max_pool3d(volume, 2, return_indices=True)],
         {"ksize": [2, 2, 2], "strides": [2, 2, 2]},
         lambda x, indices: functional.max_unpool3d(x, indices, 2),
-        _numpy_unpool,
     )
     batch = 16 * scale
     label = rng.integers(1, 1024, (batch, 100))
@@ -206,7 +153,6 @@ def workloads(scale: int) -> Iterator[Workload]:
         [normal(500, batch, 1024), label, np.full(batch, 500), np.full(batch, 100)],
         {},
         _torch_ctc,
-        None,
     )
 
 
@@ -214,23 +160,18 @@ def model_workloads(scale: int) -> Iterator[Workload]:
     """The reductions, norms, products and gathers that models are built from."""
     rng, rows = np.random.default_rng(0), 4096 * scale
     x, size = rng.standard_normal((rows, 4096), "float32"), f"{rows} x 4096"
-    square, weights = x[: 1024 * scale, : 1024 * scale].copy() / 32, x[:2].copy()
+    square, weights = x[:2048, :2048] / 32, x[:2].copy()
     ids = rng.integers(0, rows, rows)
     for axis in (1, 0):
         yield Workload(
-            "mean", f"{size}, axis {axis}", [x], {"axis": axis}, lambda x, a=axis: x.mean(a), None
+            "mean", f"{size}, axis {axis}", [x], {"axis": axis}, lambda x, a=axis: x.mean(a)
         )
-    yield Workload("max", f"{size}, axis 1", [x], {"axis": 1}, lambda x: x.amax(1), None)
-    yield Workload("log_softmax", size, [x], {}, lambda x: x.log_softmax(1), None)
+    yield Workload("max", f"{size}, axis 1", [x], {"axis": 1}, lambda x: x.amax(1))
+    yield Workload("log_softmax", size, [x], {}, lambda x: x.log_softmax(1))
     yield Workload(
-        "layer_norm",
-        size,
-        [x, *weights],
-        {},
-        lambda x, *w: functional.layer_norm(x, [4096], *w),
-        None,
+        "layer_norm", size, [x, *weights], {}, lambda x, *w: functional.layer_norm(x, [4096], *w)
     )
-    yield Workload("tanh", size, [x], {}, torch.tanh, None)
-    yield Workload("matmul", f"{len(square)} squared", [square] * 2, {}, torch.matmul, None)
-    yield Workload("take", f"rows of {size}", [x, ids], {}, lambda x, i: x.index_select(0, i), None)
-    yield Workload("topk", f"8 of {size}", [x], {"k": 8}, lambda x: x.topk(8)[0], None, (0,))
+    yield Workload("tanh", size, [x], {}, torch.tanh)
+    yield Workload("matmul", f"{len(square)} squared", [square] * 2, {}, torch.matmul)
+    yield Workload("take", f"rows of {size}", [x, ids], {}, lambda x, i: x.index_select(0, i))
+    yield Workload("topk", f"8 of {size}", [x], {"k": 8}, lambda x: x.topk(8)[0], (0,))

@@ -1,0 +1,80 @@
+"""Times a transformer block's forward and backward pass under `jit`, beside local torch eager."""
+
+import argparse
+import math
+
+from torch_setup import can_use, finished, torch
+
+# isort: split
+import numpy as np
+from torch.nn import functional
+
+import opwire as ow
+from opwire_server.process import keep_free_memory
+from report import Goal, heading, ms, row
+from servers import each_device
+from timing import median_seconds
+
+BATCH, TOKENS, WIDTH, HEADS, HIDDEN = 8, 256, 512, 8, 1536
+MATRICES = {
+    "qkv": (WIDTH, 3 * WIDTH),
+    "out": (WIDTH, WIDTH),
+    "up": (WIDTH, 2 * HIDDEN),
+    "down": (HIDDEN, WIDTH),
+}
+HEAD_SHAPE = [BATCH, TOKENS, 3, HEADS, WIDTH // HEADS]
+
+
+def our_loss(p: dict, x: ow.Array) -> ow.Array:
+    qkv = ow.layer_norm(x, p["scale1"], p["bias1"], begin_norm_axis=2) @ p["qkv"]
+    q, k, v = ow.unbind(ow.permute_dims(qkv.reshape(HEAD_SHAPE), axes=[2, 0, 3, 1, 4]), axis=0)
+    weights = ow.softmax(ow.matmul(q, k, transpose_y=True) / math.sqrt(WIDTH // HEADS))
+    x = x + ow.permute_dims(weights @ v, axes=[0, 2, 1, 3]).reshape(x.shape) @ p["out"]
+    gated = ow.layer_norm(x, p["scale2"], p["bias2"], begin_norm_axis=2) @ p["up"]
+    return ow.square(x + ow.swiglu(gated) @ p["down"]).mean()
+
+
+def torch_loss(p: dict, x: torch.Tensor) -> torch.Tensor:
+    qkv = functional.layer_norm(x, [WIDTH], p["scale1"], p["bias1"]) @ p["qkv"]
+    attended = functional.scaled_dot_product_attention(*qkv.view(HEAD_SHAPE).permute(2, 0, 3, 1, 4))
+    x = x + attended.transpose(1, 2).reshape(x.shape) @ p["out"]
+    a, b = (functional.layer_norm(x, [WIDTH], p["scale2"], p["bias2"]) @ p["up"]).chunk(2, -1)
+    return (x + (functional.silu(a) * b) @ p["down"]).square().mean()
+
+
+def compare(device: str, peer: str) -> None:
+    rng = np.random.default_rng(0)
+    host = {
+        name: rng.standard_normal(dims, "f4") / dims[0] ** 0.5 for name, dims in MATRICES.items()
+    }
+    host |= {name: rng.random(WIDTH, "f4") for name in ("scale1", "bias1", "scale2", "bias2")}
+    tokens = rng.standard_normal((BATCH, TOKENS, WIDTH), "f4")
+    resident = {name: ow.asarray(each) for name, each in host.items()}, ow.asarray(tokens)
+    weights = {n: torch.from_numpy(each).to(device).requires_grad_() for n, each in host.items()}
+    x = torch.from_numpy(tokens).to(device).requires_grad_()
+    step = ow.jit(ow.value_and_grad(our_loss, argnums=(0, 1)))
+
+    def with_torch() -> list[torch.Tensor]:
+        loss = torch_loss(weights, x)
+        return finished([loss.detach(), *torch.autograd.grad(loss, [*weights.values(), x])])
+
+    ow.evaluate(resident)
+    loss, (by_weights, by_tokens) = ow.fetch(step(*resident))
+    for got, want in zip([loss, *map(by_weights.get, host), by_tokens], with_torch(), strict=True):
+        np.testing.assert_allclose(got, want.cpu(), rtol=0, atol=1e-4 * np.abs(got).max())
+    rivals = {"opwire": lambda: ow.evaluate(step(*resident)), "torch": with_torch}
+    ours, theirs = median_seconds(rivals, 11).values()
+    heading("Transformer block", "opwire, ms", f"{peer}, ms", "torch / opwire")
+    size = f"{BATCH} x {TOKENS} tokens, width {WIDTH}, {HEADS} heads, SwiGLU of {HIDDEN}"
+    row(size, *ms([ours, theirs]), theirs / ours)
+    Goal(f"Transformer block on {device}: {peer} / opwire", theirs / ours, 1).record()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--reuse", action="store_true", help="as for kernels.py")
+    if reuse := parser.parse_args().reuse:
+        keep_free_memory()
+    for client in each_device():
+        if can_use(client.device) and (client.device == "cpu" or not reuse):
+            compare(client.device, "torch with reused memory" if reuse else "torch")
