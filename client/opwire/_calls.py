@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opwire._connection import Connection, is_name
-from opwire._convert import is_untyped, settle_dtypes, to_numpy
+from opwire._convert import is_ready, is_untyped, settle_dtypes, to_numpy
 from opwire._exchange import Progress, call_request, graph_request
 from opwire._flows import Flow
 from opwire_ops.attributes import Attrs, plain_value
@@ -64,6 +64,8 @@ def wire_attrs(op: str, attrs: Attrs | None) -> Attrs:
 
 
 def _wire_inputs(op: str, inputs: Sequence[Any]) -> list[HostArray | None]:
+    if all(map(is_ready, inputs)):
+        return [*inputs]
     names = [each.name for each in OPS[op].signature.inputs_for(len(inputs))] if op in OPS else []
     arrays = [
         None
@@ -102,10 +104,10 @@ def execute(
         raise InvalidArgument(
             f"{op}: outputs must list positions, such as [0], not {quote(outputs)}."
         )
-    positions = [int(n) for n in outputs or ()]
+    positions = [*map(int, outputs or ())]
     if not (progress is None or callable(progress)):
         raise InvalidArgument("progress must be a function of (direction, done, total).")
-    arrays, plain = _wire_inputs(op, inputs), wire_attrs(op, attrs)
+    arrays, plain = _wire_inputs(op, inputs), wire_attrs(op, attrs) if attrs else {}
     request = call_request(op, arrays, plain, positions, self.device or "")
     return (yield from self._transport.run(request, progress)).arrays
 

@@ -13,6 +13,14 @@ from opwire_ops.errors import InvalidArgument
 from opwire_ops.op import Mixing, Op
 
 
+_DTYPES = frozenset(dtypes.NUMPY.values())
+
+
+def is_ready(value: Any) -> bool:
+    """Whether `value` is an array that `to_numpy` would leave as it is."""
+    return type(value) is np.ndarray and value.dtype in _DTYPES and value.flags.c_contiguous
+
+
 def _from_torch(torch: Any, tensor: Any) -> HostArray:
     if tensor.device.type != "cpu":
         raise InvalidArgument(f"the torch tensor is on {tensor.device}. Call .cpu() on it.")

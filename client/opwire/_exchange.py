@@ -10,6 +10,7 @@ from opwire_ops.graph import Graph
 from opwire_protos import chunks, tensors
 from opwire_protos.errors import parse
 from opwire_protos.graphs import encode_attrs, encode_graph
+from opwire_protos.tensors import Allocator
 from opwire_protos.v1.op_service_pb2 import ExecuteRequest, GraphRequest, RunRequest, RunResponse
 
 Progress: TypeAlias = Callable[[Literal["upload", "download"], int, int], None]
@@ -52,8 +53,8 @@ class Exchange:
     until there is a `reply`.
     """
 
-    def __init__(self, request: Request, progress: Progress | None) -> None:
-        self.request, self._progress = request, progress
+    def __init__(self, request: Request, progress: Progress | None, allocate: Allocator) -> None:
+        self.request, self._progress, self._allocate = request, progress, allocate
         self._reply: Reply | None = None
         self._assembler: chunks.Assembler | None = None
 
@@ -96,7 +97,8 @@ class Exchange:
             raise InvalidArgument("it does not start with a result.")
         payload: list[memoryview] = []
         outputs = response.result.outputs if kind == "result" else response.evaluated.fetched
-        arrays = [tensors.make_array(each, payload) for each in tensors.read_all(outputs, "output")]
+        announced = tensors.read_all(outputs, "output")
+        arrays = [tensors.make_array(each, payload, self._allocate) for each in announced]
         self._reply = Reply(response, arrays)
         if payload:
             self._assembler = chunks.Assembler(payload)

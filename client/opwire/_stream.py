@@ -1,8 +1,11 @@
 """A Run call that stays open between requests, which saves setting one up for each."""
 
+import threading
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any
+
+import grpc
 
 from opwire import _forking
 from opwire._exchange import Exchange
@@ -23,15 +26,38 @@ class Stream:
         self.results = Mailbox()
         self.lane: Lane | None = None
         self._outbox: SimpleQueue[Exchange | None] = SimpleQueue()
-        self._exchange: Exchange | None = None
+        self._reading = threading.Lock()
         self._call: Any = None
         self._is_cancelled = False
 
     def send(self, exchange: Exchange) -> None:
-        self._exchange = exchange
         self._outbox.put(exchange)
 
+    def hold_open(
+        self, run: Any, metadata: Any, open_lane: Callable[[], Lane | None] | None
+    ) -> None:
+        """Open the call, wait for its end, and report why it ended."""
+        ends: SimpleQueue[Any] = SimpleQueue()
+        try:
+            with _forking.inside_grpc():
+                with self._reading:
+                    lane = self.lane = open_lane() if open_lane else None
+                    metadata = lane.metadata if lane else metadata
+                    self._call = run(self._messages(lane), metadata=metadata)
+                self._call.add_done_callback(ends.put)
+                if self._is_cancelled:
+                    self._call.cancel()
+                call = ends.get()
+                with self._reading:  # A reply that came whole goes first.
+                    self.results.put(_cause_of_end(call))
+        except Exception as error:
+            self.results.put(error.with_traceback(None))
+        finally:
+            self._outbox.put(None)
+            self.cancel()
+
     def _messages(self, lane: Lane | None) -> Iterator[bytes]:
+        """grpc's thread for this also reads the replies, which saves waking another."""
         while exchange := self._outbox.get():
             yield exchange.request.header
             try:
@@ -39,41 +65,34 @@ class Stream:
                     lane.send(tensors.payload_size(exchange.request.payload), exchange.upload())
                 elif exchange.request.payload:
                     yield from map(chunks.encode_chunk, exchange.upload())
-            except Exception as error:  # From the progress callback. grpc would only log it.
-                self.results.put(error)
+                with self._reading:
+                    self._read_reply(exchange, lane)
+            except Exception as error:  # grpc would only log it.
+                self.results.put(error.with_traceback(None))
             del exchange  # An idle stream holds no tensor.
 
-    def read(self, run: Any, metadata: Any, open_lane: Callable[[], Lane | None] | None) -> None:
-        """Open the call, and deliver its replies until it ends."""
-        try:
-            with _forking.inside_grpc():
-                lane = self.lane = open_lane() if open_lane else None
-                self._call = run(self._messages(lane), metadata=lane.metadata if lane else metadata)
-                if self._is_cancelled:
-                    self._call.cancel()
-                for message in self._call:
-                    self._deliver(message)
-            self.results.put(DataLoss("the server ended the stream before its reply was complete."))
-        except Exception as error:
-            self.results.put(error.with_traceback(None))
-        finally:
-            self._outbox.put(None)
-            self.cancel()
-
-    def _deliver(self, message: bytes) -> None:
-        if (exchange := self._exchange) is None:
-            raise DataLoss("the server sent a reply that nothing had asked for.")
-        exchange.receive(message)
-        if (lane := self.lane) and exchange.missing:
-            for chunk in lane.receive(exchange.missing):
-                exchange.feed(chunk)
-        if reply := exchange.reply:
-            self._exchange = None
-            self.results.put(reply)
+    def _read_reply(self, exchange: Exchange, lane: Lane | None) -> None:
+        while not (reply := exchange.reply):
+            try:
+                message = next(self._call)
+            except (StopIteration, grpc.RpcError) as end:  # `hold_open` reports it.
+                end.__traceback__ = None
+                return
+            exchange.receive(message)
+            if lane and exchange.missing:
+                for chunk in lane.receive(exchange.missing):
+                    exchange.feed(chunk)
+        self.results.put(reply)
 
     def cancel(self) -> None:
-        lane, self.lane, self._is_cancelled, self._exchange = self.lane, None, True, None
+        lane, self.lane, self._is_cancelled = self.lane, None, True
         if self._call is not None:
             self._call.cancel()
         if lane:
             lane.close()
+
+
+def _cause_of_end(call: Any) -> Exception:
+    if call.code() is grpc.StatusCode.OK:
+        return DataLoss("the server ended the stream before its reply was complete.")
+    return call.with_traceback(None)  # type: ignore[no-any-return]

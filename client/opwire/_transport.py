@@ -4,6 +4,9 @@ The caller's thread only uses queues. Ctrl-C raises wherever that thread happens
 inside grpc or `threading` it can leave a lock held for good.
 """
 
+from __future__ import annotations  # Else each call would evaluate those of its inner functions.
+
+import functools
 import math
 import os
 import threading
@@ -11,13 +14,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from opwire import _forking
+from opwire._buffers import Buffers
 from opwire._credentials import Credentials
 from opwire._diagnosis import cause_of, remedy_for
 from opwire._exchange import Exchange, Progress, Reply, Request
@@ -34,6 +38,7 @@ _MAX_IDLE_STREAMS = 16
 # A stream may have died while idle, and a restarted server is found only after a back-off.
 _RETRY_PAUSES = (0, 0.1, 0.2, 0.4)
 _BRIEF_PATIENCE = 0.6
+_SPARE_SECONDS = 2.0
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # Pings notice a server that has vanished, however long the timeout is.
@@ -73,6 +78,7 @@ class Transport:
         self._last_connected = 0.0
         self._idle: deque[Stream] = deque()
         self._chores: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._buffers = Buffers(functools.partial(self._chores.put, lambda: None))
         self._helper = _in_background(self._do_chores)
         _forking.transports.add(self)
 
@@ -128,7 +134,7 @@ class Transport:
         def attempt(deadline: float) -> Flow[Reply]:
             stream = self._borrow()
             try:
-                stream.send(Exchange(request, progress))
+                stream.send(Exchange(request, progress, self._buffers.empty))
                 reply: Reply = yield from self._wait(stream.results, deadline)
             except BaseException:
                 self._chores.put(stream.cancel)
@@ -139,12 +145,13 @@ class Transport:
         return self._retrying(attempt, self._timeout, patience)
 
     def _borrow(self) -> Stream:
-        with suppress(IndexError):
+        try:
             while not (stream := self._idle.pop()).results.is_empty():
                 self._chores.put(stream.cancel)
             return stream
-        stream = Stream()
-        self.in_background(stream.read, self._run, self._credentials.metadata, self._open_lane)
+        except IndexError:
+            stream = Stream()
+        self.in_background(stream.hold_open, self._run, self._credentials.metadata, self._open_lane)
         return stream
 
     def _put_back(self, stream: Stream) -> None:
@@ -234,9 +241,16 @@ class Transport:
         )
 
     def _do_chores(self) -> None:
-        for chore in iter(self._chores.get, None):
+        for chore in iter(self._next_chore, None):
             chore()
+        self._buffers.close()
         self._channel.close()  # This ends every other call.
+
+    def _next_chore(self) -> Callable[[], object] | None:
+        try:
+            return self._chores.get(timeout=_SPARE_SECONDS if self._buffers.spare else None)
+        except Empty:
+            return self._buffers.spare.clear
 
     def close(self, wait: bool = True) -> None:
         if not self.is_inherited:

@@ -21,16 +21,16 @@ from opwire_ops.op import OPS
 from opwire_ops.spec import spec_of
 
 
+@np.errstate(all="ignore")
 def run_program(device: Device, program: Program, inputs: Sequence[Array]) -> list[Array]:
     """The graph's outputs, C-contiguous."""
     segment = program.first_segment([*map(spec_of, inputs)])
     values = dict(zip(program.graph.inputs, inputs))
-    with np.errstate(all="ignore"):
+    _run_segment(device, program, segment, values)
+    while segment.end < len(program.nodes):
+        segment = program.segment_after(segment, lambda name: spec_of(values[name]))
         _run_segment(device, program, segment, values)
-        while segment.end < len(program.nodes):
-            segment = program.segment_after(segment, lambda name: spec_of(values[name]))
-            _run_segment(device, program, segment, values)
-        return [contiguous(device, values[name]) for name in program.graph.outputs]
+    return [contiguous(device, values[name]) for name in program.graph.outputs]
 
 
 def run_isolating(
@@ -104,7 +104,8 @@ def _run_segment(
             raise
         for name in frees:
             del local[name]
-    values.update((name, local[own]) for name, own in segment.exports.items())
+    for name, own in segment.exports.items():
+        values[name] = local[own]
 
 
 def _run_kernel(device: Device, step: KernelStep, arrays: Sequence[Array]) -> dict[str, Array]:

@@ -14,22 +14,20 @@ class Interrupted(Exception):
     """This is no opwire Error, so it never stands in place of a tensor."""
 
 
-class _Watch:
+class Watch:
+    """While it is entered, `check` is called now and then. That raises to stop the work."""
+
     def __init__(self, check: Callable[[], None]) -> None:
         self.check, self.due = check, time.monotonic() + _PERIOD
 
+    def __enter__(self) -> None:
+        self._token = _watch.set(self)
 
-_watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
+    def __exit__(self, *_: object) -> None:
+        _watch.reset(self._token)
 
 
-@contextmanager
-def watching(check: Callable[[], None]) -> Iterator[None]:
-    """Have `check` called now and then. It raises to stop the work."""
-    token = _watch.set(_Watch(check))
-    try:
-        yield
-    finally:
-        _watch.reset(token)
+_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 
 def checkpoint() -> None:

@@ -74,7 +74,7 @@ class Program:
                 0, len(self.nodes), known.__getitem__, bind_symbols(self.graph, inputs)
             )
 
-        key = (self._serial, *((spec.dims, spec.dtype) for spec in inputs))
+        key = (self._serial, *[(spec.dims, spec.dtype) for spec in inputs])
         return PLANS.get(key, plan, len(inputs) // 8)
 
     def segment_after(self, previous: Segment, spec_of: Callable[[str], Spec]) -> Segment:

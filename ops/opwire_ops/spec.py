@@ -1,9 +1,10 @@
 """The description of a tensor without its data."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
@@ -102,9 +103,9 @@ class Spec:
     @property
     def sizes(self) -> tuple[int, ...]:
         """`dims`, where every one is an int."""
-        if not self.is_concrete:
+        if self.dims is None or Expr in map(type, self.dims):
             raise ShapeError(f"{self} has symbolic dims where sizes are needed.")
-        return cast(tuple[int, ...], self.dims)
+        return self.dims  # type: ignore[return-value]
 
     @property
     def nbytes(self) -> int:
@@ -130,7 +131,12 @@ class Spec:
 
 def spec_of(array: Any) -> Spec:
     """The shape and dtype of a NumPy or CuPy array."""
-    return Spec.of(array.shape, dtypes.name_of(array.dtype))
+    return _spec_of(array.shape, array.dtype)
+
+
+@functools.lru_cache(1024)
+def _spec_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Spec:
+    return Spec.of(shape, dtypes.name_of(dtype))
 
 
 def spec_with_sizes(array: Any) -> Spec:

@@ -1,5 +1,6 @@
 """Tensors to and from messages. The bytes of large ones travel apart, as one chunked payload."""
 
+import functools
 from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
@@ -73,55 +74,59 @@ class Announced(NamedTuple):
     """A checked Tensor message. `data` is None if the bytes are still to come."""
 
     spec: Spec
+    nbytes: int
     data: bytes | None
 
 
-def decode_tensor(tensor: Tensor, label: str) -> Announced | None:
+@functools.lru_cache(1024)
+def _checked(code: DataType.ValueType, *shape: int) -> tuple[Spec, int]:
+    spec = Spec.of(shape, decode_dtype(code))
+    check_shape(shape)
+    if extent(shape, spec.dtype) > dtypes.INT64_MAX:
+        raise ShapeError(f"{spec} is too large to address.")
+    return spec, spec.nbytes
+
+
+def decode_tensor(tensor: Tensor, role: str, name: str | int) -> Announced | None:
     """Check a Tensor without allocating for it. None is an absent input."""
     # ByteSize also counts fields from a newer client, which must not pass for an absent input.
-    if not (tensor.dtype or tensor.ByteSize()):
+    if not ((code := tensor.dtype) or tensor.ByteSize()):
         return None
-    data, shape = tensor.data, tuple(tensor.shape)
+    data, is_chunked = tensor.data, tensor.chunked
     try:
-        spec = Spec.of(shape, decode_dtype(tensor.dtype))
-        check_shape(shape)
-        if extent(shape, spec.dtype) > dtypes.INT64_MAX:
-            raise ShapeError(f"{spec} is too large to address.")
-        if tensor.chunked and data:
+        spec, nbytes = _checked(code, *tensor.shape[:])  # A slice is quicker than an iterator.
+        if is_chunked and data:
             raise InvalidArgument("a chunked tensor must have no data of its own.", "BAD_TENSOR")
-        if not tensor.chunked and len(data) != spec.nbytes:
+        if not is_chunked and len(data) != nbytes:
             raise InvalidArgument(
-                f"{spec} takes {spec.nbytes} bytes, but data has {len(data)}. "
+                f"{spec} takes {nbytes} bytes, but data has {len(data)}. "
                 "Send its elements little-endian and row-major, with no padding.",
                 "BAD_TENSOR",
             )
     except InvalidArgument as error:
-        error.args = (f"{label}: {error}",)
+        error.args = (f"{role} {name}: {error}",)
         raise
-    return Announced(spec, None if tensor.chunked else data)
+    return Announced(spec, nbytes, None if is_chunked else data)
 
 
-def read_all(messages: Iterable[Tensor], role: str) -> list[Announced]:
+def read_all(messages: Sequence[Tensor], role: str) -> list[Announced]:
     """Check tensors of which none may be absent."""
-    found = [decode_tensor(each, f"{role} {n}") for n, each in enumerate(messages)]
+    found = [decode_tensor(each, role, n) for n, each in enumerate(messages[:])]
     if None in found:
         raise InvalidArgument(f"{role} {found.index(None)} is an empty message.", "BAD_TENSOR")
     return [*filter(None, found)]
 
 
-def empty(spec: Spec) -> HostArray:
-    return np.empty(spec.sizes, dtypes.NUMPY[spec.dtype])
-
-
 def make_array(
-    tensor: Announced, payload: MutableSequence[memoryview], allocate: Allocator = empty
+    tensor: Announced, payload: MutableSequence[memoryview], allocate: Allocator
 ) -> HostArray:
     """A writable array for `tensor`. If it is chunked, its memory is added to `payload`."""
-    array = allocate(tensor.spec)
-    if array.size and tensor.data is None:
+    spec, nbytes, data = tensor
+    if data:
+        return np.ndarray(spec.sizes, dtypes.NUMPY[spec.dtype], data).copy()
+    array = allocate(spec)
+    if nbytes:
         payload.append(bytes_of(array))
-    elif tensor.data:
-        bytes_of(array)[:] = tensor.data
     return array
 
 

@@ -3,8 +3,7 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from opwire_kernels.cpu import machine
 from opwire_kernels.device import Device
@@ -44,9 +43,8 @@ class Accounts:
             self._meters.setdefault(user, Meter(self._limits.user_memory_limit, name, self.worker))
         return self._meters[user]
 
-    @contextmanager
-    def working_for(self, user: str) -> Iterator[None]:
-        """Charge this thread's allocations to `user`."""
+    def work_for(self, user: str, work: Callable[..., None], *args: object) -> None:
+        """``work(*args)``, with this thread's allocations charged to `user`."""
         with self._lock:
             # The front keeps to the limit, but cannot count work that goes on after its call.
             if self._running[user] >= 2 * self._limits.max_running:
@@ -54,10 +52,11 @@ class Accounts:
                 raise too_many(what, self._limits.max_running, "--max-running")
             self._running[user] += 1
         try:
-            host = self.meter(user) if self._device.kind == "cpu" else self._host
-            self._device.charge(self.meter(user), host)
-            with overhead.paid_from(host):
-                yield
+            meter = self.meter(user)
+            host = meter if self._device.kind == "cpu" else self._host
+            self._device.charge(meter, host)
+            with overhead.Tab(host):
+                work(*args)
         finally:
             with self._lock:
                 self._running[user] -= 1

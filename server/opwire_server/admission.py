@@ -21,22 +21,36 @@ class Turns:
     """One user's requests on one worker: so many run, so many wait, and the rest are refused."""
 
     def __init__(self, limits: Limits) -> None:
-        self.waiting = 0
-        self._limits, self._free = limits, asyncio.Semaphore(limits.max_running)
+        self.waiting: dict[asyncio.Future[None], None] = {}
+        self._limits, self._free = limits, limits.max_running
 
-    async def __aenter__(self) -> None:
-        running, queued = self._limits.max_running, self._limits.max_queued
-        if self._free.locked() and self.waiting >= queued:
-            limit = f"{running} running and {queued} waiting"
+    def try_take(self) -> bool:
+        """Take a turn if one is free. asyncio's semaphore has no such quick way."""
+        is_free = self._free > 0
+        self._free -= is_free
+        return is_free
+
+    async def wait_for_one(self) -> None:
+        if len(self.waiting) >= (queued := self._limits.max_queued):
+            limit = f"{self._limits.max_running} running and {queued} waiting"
             raise too_many("requests on a worker", limit, "--max-running, --max-queued")
-        self.waiting += 1
+        turn = asyncio.get_running_loop().create_future()
+        self.waiting[turn] = None
         try:
-            await self._free.acquire()
-        finally:
-            self.waiting -= 1
+            await turn
+        except asyncio.CancelledError:
+            self.waiting.pop(turn, None)
+            if not turn.cancelled():  # It came at the same moment.
+                self.give_back()
+            raise
 
-    async def __aexit__(self, *_: object) -> None:
-        self._free.release()
+    def give_back(self) -> None:
+        while self.waiting:
+            del self.waiting[turn := next(iter(self.waiting))]
+            if not turn.cancelled():
+                turn.set_result(None)
+                return
+        self._free += 1
 
 
 class Admission:

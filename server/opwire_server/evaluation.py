@@ -3,7 +3,7 @@
 from opwire_kernels.device import Array, Device
 from opwire_kernels.executor import guarded, run_isolating
 from opwire_kernels.fusion.evaluate import compact
-from opwire_kernels.interrupts import acquired, checkpoint, watching
+from opwire_kernels.interrupts import Watch, acquired, checkpoint
 from opwire_ops.errors import Error, InvalidArgument
 from opwire_protos.v1.session_pb2 import EvaluateRequest
 from opwire_server.link import Caller
@@ -59,7 +59,7 @@ class Evaluation:
         with acquired(attempt.lock):
             if not attempt.is_done:
                 _require(session.held.keys().isdisjoint(self._new), "a new handle is in use")
-                with session.room_for(len(self._keep)), watching(check):
+                with session.room_for(len(self._keep)), Watch(check):
                     self._run(device, session, values)
                     session.commit(attempt, {handle: values[handle] for handle in self._keep})
 

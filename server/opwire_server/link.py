@@ -12,6 +12,7 @@ lane, which the front does not see. The worker then signals when it has sent all
 """
 
 import enum
+import functools
 import math
 import os
 import select
@@ -49,7 +50,7 @@ class Kind(enum.IntEnum):
     RESULT = enum.auto()  # The response that goes with the request
     ERROR = enum.auto()  # A google.rpc.Status
 
-    @property
+    @functools.cached_property
     def is_work(self) -> bool:
         return self < Kind.RENEW
 

@@ -18,9 +18,10 @@ class LinkPool:
         self._idle: deque[tuple[FrontEnd, float]] = deque()
         self._is_closed = False
 
-    async def take(self) -> FrontEnd:
-        if self._idle:
-            return self._idle.pop()[0]
+    def take_idle(self) -> FrontEnd | None:
+        return self._idle.pop()[0] if self._idle else None
+
+    async def open(self) -> FrontEnd:
         while not self._is_closed:
             try:
                 with opening_files():

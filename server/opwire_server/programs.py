@@ -25,10 +25,12 @@ def program_of_graph(serialized: bytes) -> Program:
 
 
 def program_of_call(
-    op: str, inputs: tuple[Spec | None, ...], attrs: Attrs, outputs: Sequence[int]
+    op: str, inputs: Sequence[Spec | None], attrs: Attrs, outputs: Sequence[int]
 ) -> Program:
     def make() -> Program:
         return Program(graph_of_call(op, inputs, attrs, outputs))
 
-    text = repr((attrs, outputs))  # It tells 0.0 from -0.0, and matches NaN with NaN.
-    return _programs.get((op, inputs, text), make, len(text) // _KEY_BYTES_PER_NODE)
+    # repr tells 0.0 from -0.0, and matches NaN with NaN.
+    text = repr((attrs, outputs)) if attrs or outputs else ""
+    key = (op, text, *[spec and (spec.dims, spec.dtype) for spec in inputs])
+    return _programs.get(key, make, len(text) // _KEY_BYTES_PER_NODE)

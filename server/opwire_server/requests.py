@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 from opwire_kernels import cache
 from opwire_kernels.device import Device
 from opwire_kernels.executor import run_program
-from opwire_kernels.interrupts import watching
+from opwire_kernels.interrupts import Watch
 from opwire_kernels.memory import overhead
 from opwire_kernels.planner import PLANS, Program
 from opwire_ops.dtypes import HostArray
@@ -45,16 +45,17 @@ _SMALL_BYTES = 64 << 10
 
 
 def _read_call(request: ExecuteRequest) -> tuple[Program, list[Announced]]:
-    op = find_op(request.op)
-    with op.blamed():
-        given = op.bind_inputs(request.inputs)
-        inputs = [
-            tensor and tensors.decode_tensor(tensor, f"input {declared.name}")
-            for declared, tensor in zip(op.signature.inputs_for(len(given)), given)
-        ]
-        attrs = decode_attrs(request.attributes)
-    specs = tuple(each.spec if each else None for each in inputs)
-    return program_of_call(op.name, specs, attrs, request.outputs), [*filter(None, inputs)]
+    op, given = find_op(request.op), request.inputs[:]
+    try:
+        if len(given) != len(declared := op.signature.inputs_for(len(given))):
+            op.bind_inputs(given)  # Only optional ones may be left out.
+        inputs = [tensors.decode_tensor(t, "input", d.name) for d, t in zip(declared, given)]
+        attrs = decode_attrs(request.attributes) if request.attributes else {}
+    except Error as error:
+        op.blame(error, "")
+        raise
+    specs = [each.spec if each else None for each in inputs]
+    return program_of_call(op.name, specs, attrs, request.outputs[:]), [*filter(None, inputs)]
 
 
 def _open_device(name: str, threads: int | None) -> Device:
@@ -83,7 +84,10 @@ class Runner:
         if not frame.kind.is_work:
             link.send(Frame(Kind.RESULT, self._manage(link, frame).SerializeToString()))
             return
-        with self._accounts.working_for(frame.caller.user), watching(link.raise_if_cancelled):
+        self._accounts.work_for(frame.caller.user, self._work, link, frame)
+
+    def _work(self, link: WorkerEnd, frame: Frame) -> None:
+        with Watch(link.raise_if_cancelled):
             if len(frame.message) > _SMALL_BYTES:
                 self._pay_for_parsing(link, frame)
             if frame.kind is Kind.EXECUTE:
@@ -168,7 +172,7 @@ class Runner:
     def _compute(
         self, link: WorkerEnd, program: Program, inputs: Sequence[Announced]
     ) -> list[HostArray]:
-        if any(each.data is None for each in inputs):
+        if None in [each.data for each in inputs]:
             program.first_segment([each.spec for each in inputs])  # Refuse before the upload.
         outputs = run_program(self._device, program, transfers.receive(self._device, link, inputs))
         return transfers.download(self._device, outputs)

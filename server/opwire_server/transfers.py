@@ -1,13 +1,13 @@
 """Tensors on their way between a connection and a device."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from opwire_kernels.device import Array, Device
 from opwire_kernels.memory import overhead
+from opwire_kernels.memory.meter import Meter
 from opwire_ops.dtypes import HostArray
 from opwire_protos import tensors
 from opwire_protos.chunks import Assembler
@@ -17,30 +17,38 @@ from opwire_server.link import Frame, Kind, WorkerEnd
 
 
 def receive(device: Device, link: WorkerEnd, inputs: Sequence[Announced]) -> list[Array]:
-    size, meter = sum(each.spec.nbytes for each in inputs), device.meter()
-    device.check_room([size], "uint8")
+    if (size := sum([each.nbytes for each in inputs])) > device.memory:
+        device.check_room([size], "uint8")
+    if device.kind == "cpu":
+        return _gather(device, link, inputs)
     # A GPU's room is set aside while the bytes gather on the host.
-    with meter.holding(size) if meter and device.kind != "cpu" else nullcontext():
-        payload: list[memoryview] = []
-        arrays = [tensors.make_array(each, payload, device.host_buffer) for each in inputs]
-        if payload:
-            link.receive_payload(tensors.payload_size(payload), Assembler(payload).feed)
+    with (device.meter() or Meter()).holding(size):
+        arrays = _gather(device, link, inputs)
+    return [*map(device.upload, arrays)]
+
+
+def _gather(device: Device, link: WorkerEnd, inputs: Sequence[Announced]) -> list[HostArray]:
+    payload: list[memoryview] = []
+    arrays = [tensors.make_array(each, payload, device.host_buffer) for each in inputs]
+    if payload:
+        link.receive_payload(tensors.payload_size(payload), Assembler(payload).feed)
     for array in arrays:
         # Kernels count with a bool's byte, so it must be exactly 0 or 1.
-        if array.dtype == bool and array.view(np.uint8).max(initial=0) > 1:
+        if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
             array[...] = array.view(np.uint8) != 0
-    return [*map(device.upload, arrays)]
+    return arrays
 
 
 def discard(device: Device, link: WorkerEnd, inputs: Sequence[Announced]) -> None:
     """Take the chunks of a request that has already run."""
-    if size := sum(each.spec.nbytes for each in inputs if each.data is None):
+    if size := sum(each.nbytes for each in inputs if each.data is None):
         device.check_room([size], "uint8")
         link.receive_payload(size, lambda chunk: None)
 
 
 def download(device: Device, arrays: Sequence[Array]) -> list[HostArray]:
-    overhead.spend_on_values(len(arrays), max((each.ndim for each in arrays), default=0))
+    if len(arrays) > 1:
+        overhead.spend_on_values(len(arrays), max(each.ndim for each in arrays))
     return [*map(device.download, arrays)]
 
 

@@ -147,18 +147,22 @@ class WorkerProcess:
 
         A request that is not work is not counted, and waits behind none: it may cancel others.
         """
-        link = None
+        link, turns = None, self._turns[user, is_work]
         self.active += is_work
         try:
-            async with self._turns[user, is_work]:
+            if not turns.try_take():
+                await turns.wait_for_one()
+            try:
                 if not self.ready.is_set():
                     await asyncio.wait_for(self.ready.wait(), _RESTART_WAIT)
                 links = self._links
-                link = await links.take()
+                link = links.take_idle() or await links.open()
                 reply = await steps(link, *args)
-                links.put_back(link)
-                link = None
-                return reply
+            finally:
+                turns.give_back()
+            links.put_back(link)
+            link = None
+            return reply
         except Error:
             raise
         except OSError:
@@ -175,7 +179,7 @@ class WorkerProcess:
     def status(self) -> WorkerStatus:
         pid = self._process.pid if self._process else 0
         state = (self.is_healthy, pid, self.active, self._finished, self._restarts)
-        queued = sum(turns.waiting for (_, is_work), turns in self._turns.items() if is_work)
+        queued = sum(len(turns.waiting) for (_, is_work), turns in self._turns.items() if is_work)
         return WorkerStatus(
             self.name, self._description, *state, queued_requests=queued, **self.usage
         )

@@ -79,11 +79,11 @@ class Workers:
             return self.all[device]
         if device:
             _check_spelling(device)
+        elif "cpu" in self.all and len(self.all) == 1 + (SHAPES in self.all):
+            return self.all["cpu"]
         gpus = [worker for worker in self.devices if worker.name != "cpu"]
         if gpus and device in ("", "cuda"):
             return min(gpus, key=_load)
-        if not device and "cpu" in self.all:
-            return self.all["cpu"]
         if not self.devices:
             raise Unavailable(
                 "this server only infers shapes. Connect to one with the op service.",

@@ -3,8 +3,6 @@
 Whatever makes such objects in proportion to a request calls `spend` with an estimate first.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 from opwire_kernels.interrupts import checkpoint
@@ -14,24 +12,22 @@ _FREE_BYTES = 8 << 20  # Enough for ordinary requests, which thus work at a full
 _STEP = 1 << 20
 
 
-class _Tab:
+class Tab:
+    """What is spent while it is entered comes from `meter`, and is given back at the end."""
+
     def __init__(self, meter: Meter) -> None:
         self.meter, self.spent, self.taken = meter, 0, 0
 
+    def __enter__(self) -> None:
+        self._token = _tab.set(self)
 
-_tab: ContextVar[_Tab | None] = ContextVar("tab", default=None)
+    def __exit__(self, *_: object) -> None:
+        _tab.reset(self._token)
+        if self.taken:
+            self.meter.give(self.taken)
 
 
-@contextmanager
-def paid_from(meter: Meter) -> Iterator[None]:
-    """What is spent inside is given back at the end."""
-    token = _tab.set(tab := _Tab(meter))
-    try:
-        yield
-    finally:
-        _tab.reset(token)
-        if tab.taken:
-            meter.give(tab.taken)
+_tab: ContextVar[Tab | None] = ContextVar("tab", default=None)
 
 
 def spend(size: int) -> None:

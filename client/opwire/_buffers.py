@@ -1,0 +1,68 @@
+"""Memory for large results. Fresh pages cost about as much as receiving the bytes does."""
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from opwire_ops import dtypes
+from opwire_ops.dtypes import HostArray
+from opwire_ops.spec import Spec
+
+# glibc reuses smaller blocks by itself, once it has seen one as large freed.
+_POOLED_FROM = 31 << 20
+_MOST_SPARE = 4
+
+
+@functools.cache
+def _teach_malloc() -> None:
+    """Else it would give gRPC's buffers back to the system after every few chunks."""
+    np.empty(_POOLED_FROM, np.uint8)
+
+
+class _Loan:
+    """The base of a result and of all its views."""
+
+    def __init__(self, block: HostArray, give_back: Callable[[HostArray], None]) -> None:
+        self._give_back, self._block = give_back, block
+        self.__array_interface__ = block.__array_interface__
+
+    def __del__(self) -> None:
+        self._give_back(self._block)
+
+
+class Buffers:
+    """Keeps the memory of dropped results for the next ones. It needs no lock.
+
+    `on_spare` is called, on any thread, when there is more in `spare`, which may be cleared.
+    """
+
+    def __init__(self, on_spare: Callable[[], object]) -> None:
+        self.spare: deque[HostArray] = deque(maxlen=_MOST_SPARE)
+        self._on_spare = on_spare
+
+    def empty(self, spec: Spec) -> HostArray:
+        _teach_malloc()
+        dtype, size = dtypes.NUMPY[spec.dtype], spec.nbytes
+        if size < _POOLED_FROM:
+            return np.empty(spec.sizes, dtype)
+        return np.asarray(_Loan(self._block(size), self._give_back)).view(dtype).reshape(spec.sizes)
+
+    def _block(self, size: int) -> HostArray:
+        """Spare ones that do not fit are freed first, so they do not add to the peak."""
+        with suppress(IndexError):
+            while True:
+                if len(block := self.spare.pop()) == size:
+                    return block
+                del block
+        return np.empty(size, np.uint8)
+
+    def _give_back(self, block: HostArray) -> None:
+        self.spare.append(block)
+        self._on_spare()
+
+    def close(self) -> None:
+        self.spare = deque(maxlen=0)
+        self._on_spare = lambda: None
