@@ -72,14 +72,15 @@ def core_workloads(scale: int) -> Iterator[Workload]:
         {},
         torch.searchsorted,
     )
-    yield Workload(
-        "unique",
-        f"{4 * scale} Mi int64 below 1 Mi",
-        [rng.integers(0, 1 << 20, scale << 22)],
-        {},
-        lambda x: torch.unique(x, return_inverse=True, return_counts=True),
-        outputs=(0, 2, 3),  # torch has no first positions.
-    )
+    for bits in (20, 62):
+        yield Workload(
+            "unique",
+            f"{4 * scale} Mi int64 of {bits} bits",
+            [rng.integers(0, 1 << bits, scale << 22)],
+            {},
+            lambda x: torch.unique(x, return_inverse=True, return_counts=True),
+            outputs=(0, 2, 3),  # torch has no first positions.
+        )
     yield Workload(
         "unique_consecutive",
         f"{4 * scale} Mi int64, runs of 4",

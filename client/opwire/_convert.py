@@ -12,7 +12,6 @@ from opwire_ops.dtypes import FLOAT, INTEGER, HostArray
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.op import Mixing, Op
 
-
 _DTYPES = frozenset(dtypes.NUMPY.values())
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from opwire_kernels.device import Array, Device
-from opwire_kernels.fusion.evaluate import contiguous
+from opwire_kernels.fusion.evaluate import all_contiguous, contiguous
 from opwire_kernels.fusion.fuser import FusedStep
 from opwire_kernels.fusion.reduce import run_step
 from opwire_kernels.interrupts import checkpoint
@@ -30,7 +30,7 @@ def run_program(device: Device, program: Program, inputs: Sequence[Array]) -> li
     while segment.end < len(program.nodes):
         segment = program.segment_after(segment, lambda name: spec_of(values[name]))
         _run_segment(device, program, segment, values)
-    return [contiguous(device, values[name]) for name in program.graph.outputs]
+    return all_contiguous(device, [*map(values.get, program.graph.outputs)])
 
 
 def run_isolating(

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
+import llvmlite.binding
 import numba
 from numba.core import caching, compiler, serialize
 
@@ -23,6 +24,11 @@ OPTIONS = {"error_model": "numpy"}  # Division follows IEEE, and loops have no h
 _lock = threading.RLock()
 _turns: dict[object, threading.Lock] = {}
 _generated: dict[str, ModuleType] = {}
+
+# LLVM interleaves only short loops, but `exp` and `log` are long chains that wait on themselves.
+# An option that it does not know would end the process, so this needs a version that was tried.
+if llvmlite.binding.llvm_version_info < (23,):
+    llvmlite.binding.set_option("opwire", "-small-loop-cost=2000")
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import numpy as np
 from opwire_kernels.cpu.compiler import inlined, load_generated
 from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.cpu.intrinsics import CONVERTS_FLOAT16
+from opwire_kernels.cpu.streaming import STAGE_BYTES, should_stream
 from opwire_kernels.device import Array
 from opwire_kernels.fusion.evaluate import run_fusion
 from opwire_kernels.fusion.fuser import Reduction
@@ -28,11 +29,12 @@ from opwire_kernels.cpu.compiler import loop
 from opwire_kernels.cpu.fusion import row_offset
 from opwire_kernels.cpu.intrinsics import pointer
 from opwire_kernels.cpu.scalar_math import *
+from opwire_kernels.cpu.streaming import LINE, finish_streaming, new_stage, stream
 
 
 @loop
-def fused(start, stop, addresses, sizes, strides{scalars}):
-    rows, width = sizes[-2], sizes[-1]
+def fused(start, stop, addresses, sizes, strides, streams{scalars}):
+    rows, width, stage = sizes[-2], sizes[-1], new_stage()
 {read_scalars}
     while start < stop:
         row = start // width
@@ -41,12 +43,31 @@ def fused(start, stop, addresses, sizes, strides{scalars}):
         for _ in range(min(rows - row % rows, (column + stop - start + width - 1) // width)):
             count = min(width - column, stop - start)
 {find_row}
-            for i in range(count):
-{body}
+{do_row}
 {end_row}
             start += count
             column = 0
+    if streams:
+        finish_streaming()
 """
+_PLAIN_ROW = """\
+for i in range(count):
+{body}"""
+# To stream, a few lines at a time are computed on the stack. All but the first start on a line.
+_STAGED_ROW = """\
+done = 0
+while done < count:
+    target = row0 + done * {size}
+    piece = min({staged} - target % LINE // {size}, count - done) if streams else count
+    p0 = pointer(stage if streams else target, {kind})
+    for j in range(piece):
+        i = done + j
+{body}
+    if streams:
+        stream(target, stage, piece * {size})
+    done += piece"""
+# A loop with one of these waits for arithmetic and not for memory, so staging only slows it.
+_SLOW = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "pow", "floor_divide", "remainder"}
 
 
 @inlined
@@ -58,10 +79,15 @@ def row_offset(row: Any, sizes: Any, strides: Any, array: Any) -> Any:
     return offset
 
 
+def _can_stream(fusion: Fusion, accesses: Sequence[Access]) -> bool:
+    return accesses[0] == "contiguous" and _SLOW.isdisjoint(op for op, *_ in fusion.instructions)
+
+
 def emit(fusion: Fusion, accesses: Sequence[Access], reduction: str | None) -> str:
     read_scalars, find_plane, find_row, body, end_row = [], [], [], [], []
+    is_staged = not reduction and _can_stream(fusion, accesses)
     for n, (dtype, access) in enumerate(zip((fusion.dtypes[-1], *fusion.inputs), accesses)):
-        kind = storage_type(dtype)
+        size = np.dtype(kind := storage_type(dtype)).itemsize
         if access == "scalar":
             read_scalars.append(f"r{n - 1} = pointer(addresses[{n}], {kind})[0]")
             continue
@@ -70,13 +96,13 @@ def emit(fusion: Fusion, accesses: Sequence[Access], reduction: str | None) -> s
             f"base{n}, down{n}, step{n} = addresses[{n}], strides[{n}, -2], strides[{n}, -1]",
         ]
         find_row += [
-            f"p{n} = pointer(base{n} + (at{n} + column * step{n}) * {np.dtype(kind).itemsize}, "
-            f"{kind})",
+            f"row{n} = base{n} + (at{n} + column * step{n}) * {size}",
+            f"p{n} = pointer(row{n}, {kind})",
             f"at{n} += down{n}",
         ]
         cell = f"p{n}[i]" if access == "contiguous" else f"p{n}[i * step{n}]"
         if not n:
-            target = cell
+            target = "p0[j]" if is_staged else cell
         elif access == "constant":
             find_row.append(f"r{n - 1} = p{n}[0]")
         else:
@@ -92,12 +118,20 @@ def emit(fusion: Fusion, accesses: Sequence[Access], reduction: str | None) -> s
     def indented(lines: Sequence[str], depth: int) -> str:
         return "\n".join("    " * depth + line for line in lines)
 
+    kind = storage_type(fusion.dtypes[-1])
+    size = np.dtype(kind).itemsize
+    do_row = (_STAGED_ROW if is_staged else _PLAIN_ROW).format(
+        body=indented(body, 1 + is_staged),
+        kind=kind,
+        size=size,
+        staged=STAGE_BYTES // min(2 * size, 8),  # At least four vectors of 16.
+    )
     return _TEMPLATE.format(
         scalars="".join(f", r{len(fusion.inputs) + n}" for n in range(len(fusion.scalars))),
         read_scalars=indented(read_scalars, 1),
         find_plane=indented(find_plane, 2),
         find_row=indented(find_row, 3),
-        body=indented(body, 4),
+        do_row=indented(do_row.splitlines(), 3),
         end_row=indented(end_row, 3),
     )
 
@@ -123,9 +157,11 @@ def _addresses(*arrays: Array) -> HostArray:
     return np.array([array.ctypes.data for array in arrays])
 
 
-def _arguments(loop: Loop, fusion: Fusion, scalars: Sequence[HostArray]) -> list[Any]:
+def _arguments(
+    loop: Loop, fusion: Fusion, scalars: Sequence[HostArray], streams: bool = False
+) -> list[Any]:
     strides = np.array([[0, *each] for each in loop.strides])
-    return [np.array([1, *loop.sizes]), strides, *scalar_arguments(fusion, scalars)]
+    return [np.array([1, *loop.sizes]), strides, streams, *scalar_arguments(fusion, scalars)]
 
 
 def _work(count: int, fusion: Fusion) -> int:
@@ -146,7 +182,8 @@ def _(
     if not (kernel := _compiled(fusion, loop.accesses)):
         run_fusion.plain(device, out, fusion, inputs, scalars)
         return
-    arguments = (_addresses(out, *inputs), *_arguments(loop, fusion, scalars))
+    streams = should_stream(out.nbytes, loop.sizes[-1] * out.itemsize)
+    arguments = (_addresses(out, *inputs), *_arguments(loop, fusion, scalars, streams))
     device.spread(kernel, out.size, _work(out.size, fusion), *arguments)
 
 

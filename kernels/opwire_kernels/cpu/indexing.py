@@ -6,13 +6,21 @@ import numpy as np
 
 from opwire_kernels.cpu.compiler import loop
 from opwire_kernels.cpu.device import CpuDevice
+from opwire_kernels.cpu.streaming import finish_streaming, should_stream, stream
 from opwire_kernels.device import Array
 from opwire_kernels.ops.indexing import gather, scatter, strides_of
 
 
 @loop
 def _gather(
-    start: int, stop: int, out: Array, source: Array, indices: Array, size: int, steps: Any
+    start: int,
+    stop: int,
+    out: Array,
+    source: Array,
+    indices: Array,
+    size: int,
+    steps: Any,
+    streams: bool,
 ) -> None:
     (source_outer, source_row, source_inner), (index_outer, index_row, index_inner) = steps
     count, inner = out.shape[1], out.shape[2]
@@ -21,8 +29,12 @@ def _gather(
         row, at = out[o, j], o * index_outer + j * index_row
         if index_inner == 0 and source_inner == 1:
             first = o * source_outer + (indices[at] + size * (indices[at] < 0)) * source_row
-            for i in range(inner):
-                row[i] = source[np.uint64(first + i)]
+            if streams:
+                origin = np.int64(source.ctypes.data) + first * row.itemsize
+                stream(np.int64(row.ctypes.data), origin, inner * row.itemsize)
+            else:
+                for i in range(inner):
+                    row[i] = source[np.uint64(first + i)]
         else:
             for i in range(inner):
                 index = indices[at + i * index_inner]
@@ -31,12 +43,14 @@ def _gather(
         j += 1
         if j == count:
             o, j = o + 1, 0
+    finish_streaming()
 
 
 @gather.tuned("cpu")
 def _(device: CpuDevice, out: Array, source: Array, indices: Array) -> None:
     flat, steps = (source.reshape(-1), indices.reshape(-1)), (*map(strides_of, (source, indices)),)
-    device.spread(_gather, len(out) * out.shape[1], out.size, out, *flat, source.shape[1], steps)
+    walk = (source.shape[1], steps, should_stream(out.nbytes, out.shape[2] * out.itemsize))
+    device.spread(_gather, len(out) * out.shape[1], out.size, out, *flat, *walk)
 
 
 @loop

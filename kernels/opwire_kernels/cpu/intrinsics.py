@@ -22,11 +22,12 @@ _SAME_WIDTH = {
 }
 
 
-def _emitting(result: Any, arguments: list[Any], emit: Callable[..., Any]) -> Any:
+def emitting(result: Any, arguments: list[Any], emit: Callable[..., Any]) -> Any:
     """An intrinsic's definition, from ``emit(builder, LLVM result type, *values)``."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit(builder, context.get_value_type(result), *values)
+        value = emit(builder, context.get_value_type(result), *values)
+        return context.get_dummy_value() if result is types.void else value
 
     return result(*arguments), generate
 
@@ -34,24 +35,24 @@ def _emitting(result: Any, arguments: list[Any], emit: Callable[..., Any]) -> An
 def _pointer(_: Any, address: Any, element: Any) -> Any:
     """An address as a pointer to `element`. Indexing it has no checks and no wraparound."""
     result = types.CPointer(element.instance_type)
-    return _emitting(result, [types.int64, element], lambda b, to, at, _: b.inttoptr(at, to))
+    return emitting(result, [types.int64, element], lambda b, to, at, _: b.inttoptr(at, to))
 
 
 def _reinterpret(_: Any, value: Any) -> Any:
     """A float's bits as a signed integer, or the reverse."""
-    return _emitting(_SAME_WIDTH[value], [value], lambda b, to, x: b.bitcast(x, to))
+    return emitting(_SAME_WIDTH[value], [value], lambda b, to, x: b.bitcast(x, to))
 
 
 def _choose(_: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
     """A conditional expression with no branch."""
     kind = types.unliteral(chosen)
-    return _emitting(kind, [types.boolean, kind, kind], lambda b, _, *xs: b.select(*xs))
+    return emitting(kind, [types.boolean, kind, kind], lambda b, _, *xs: b.select(*xs))
 
 
 def _wrapping(_: Any, value: Any) -> Any:
     """An integer as unsigned, since numba lets LLVM assume that signed ones never overflow."""
     kind = types.uint64 if isinstance(value, types.Integer) else value
-    return _emitting(kind, [kind], lambda b, _, x: x)
+    return emitting(kind, [kind], lambda b, _, x: x)
 
 
 def _calling(name: str) -> Callable[..., Any]:
@@ -72,14 +73,14 @@ def _folding(on_floats: Callable[..., Any], on_integers: Callable[..., Any]) -> 
 
     def fold(_: Any, total: Any, term: Any) -> Any:
         emit = on_floats if isinstance(total, types.Float) else on_integers
-        return _emitting(total, [total, total], emit)
+        return emitting(total, [total, total], emit)
 
     return intrinsic(fold)
 
 
 def _fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """``a * b + c``, in one instruction where there is one."""
-    return _emitting(a, [a, a, a], _multiply_add)
+    return emitting(a, [a, a, a], _multiply_add)
 
 
 def _polynomial(_: Any, x: Any, coefficients: Any) -> Any:
@@ -91,17 +92,17 @@ def _polynomial(_: Any, x: Any, coefficients: Any) -> Any:
             total = _multiply_add(builder, kind, total, x, builder.extract_value(values, position))
         return total
 
-    return _emitting(x, [x, coefficients], emit)
+    return emitting(x, [x, coefficients], emit)
 
 
 def _from_float16(_: Any, bits: Any) -> Any:
-    return _emitting(
+    return emitting(
         types.float32, [types.uint16], lambda b, to, x: b.fpext(b.bitcast(x, ir.HalfType()), to)
     )
 
 
 def _to_float16(_: Any, value: Any) -> Any:
-    return _emitting(
+    return emitting(
         types.uint16, [types.float32], lambda b, to, x: b.bitcast(b.fptrunc(x, ir.HalfType()), to)
     )
 

@@ -6,25 +6,48 @@ from typing import Any
 
 import numpy as np
 
-from opwire_kernels.cpu.compiler import loop
+from opwire_kernels.cpu.compiler import inlined, loop
 from opwire_kernels.cpu.device import CpuDevice
+from opwire_kernels.cpu.streaming import finish_streaming, should_stream, stream
 from opwire_kernels.device import Array, dtype_of
+from opwire_kernels.fusion.evaluate import fill
 from opwire_kernels.ops.masks import compress, fill_prefixes, mark_classes
+
+_ROWS_PER_STEP = 64  # With fewer, making the two rows to copy from would not pay.
+
+
+@inlined
+def _count_ones(length: Any, width: Any) -> Any:
+    return width if length >= width else math.ceil(length) if length > 0 else 0
 
 
 @loop
 def _fill_prefixes(start: int, stop: int, out: Array, lengths: Array, one: Any) -> None:
     width = out.shape[1]
     for i in range(start, stop):
-        length, row = lengths[i], out[i]
-        ones = width if length >= width else math.ceil(length) if length > 0 else 0
+        ones, row = _count_ones(lengths[i], width), out[i]
         for j in range(width):
             row[j] = one if j < ones else 0
 
 
+@loop
+def _stream_prefixes(start: int, stop: int, out: Array, lengths: Array, step: Array) -> None:
+    """Each row is a window on `step`, which is a row of ones and then a row of zeros."""
+    width, size = out.shape[1], out.itemsize
+    for i in range(start, stop):
+        window = np.int64(step.ctypes.data) + (width - _count_ones(lengths[i], width)) * size
+        stream(np.int64(out.ctypes.data) + i * width * size, window, width * size)
+    finish_streaming()
+
+
 @fill_prefixes.tuned("cpu")
 def _(device: CpuDevice, out: Array, lengths: Array, one: np.generic) -> None:
-    device.spread(_fill_prefixes, len(out), out.size, out, lengths, one)
+    rows, width = out.shape
+    if should_stream(out.nbytes, width * out.itemsize) and rows >= _ROWS_PER_STEP:
+        step = np.array([one, 0], out.dtype).repeat(width)
+        device.spread(_stream_prefixes, rows, out.size, out, lengths, step)
+    else:
+        device.spread(_fill_prefixes, rows, out.size, out, lengths, one)
 
 
 @loop
@@ -43,8 +66,7 @@ def first_flagged(positions: list[int]) -> int | None:
 
 @mark_classes.tuned("cpu")
 def _(device: CpuDevice, classes: Array, width: int) -> tuple[Array, int | None]:
-    # Fresh pages are zeroed by the system as each thread first touches them.
-    out = device.zeros((classes.size, width), "float32")
+    fill(device, out := device.empty((classes.size, width), "float32"), 0)
     return out, first_flagged(device.spread(_mark_classes, len(out), out.size, out, classes))
 
 

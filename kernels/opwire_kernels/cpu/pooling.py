@@ -10,6 +10,7 @@ from opwire_kernels.ops.pooling import scatter_last
 @loop
 def _scatter(start: int, stop: int, values: Array, indices: Array, out: Array) -> int:
     for row in range(start, stop):
+        out[row] = 0  # The row is then in the cache.
         for i in range(values.shape[1]):
             cell = indices[row, i]
             if not 0 <= cell < out.shape[1]:

@@ -12,6 +12,7 @@ from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.ops.unique import find_runs, stable_order, take_rows
 
 _MAX_DIGIT_BITS = 11  # The ends of this many buckets still fit in a core's own cache.
+_PREFIX_BITS = 3 * _MAX_DIGIT_BITS
 
 
 @inlined
@@ -30,6 +31,13 @@ def _key_range(start: int, stop: int, items: Array, top: int, infinity: int) -> 
         key = order_key(part[i], top, infinity)
         least, greatest = min(least, key), max(greatest, key)
     return least, greatest
+
+
+def key_range(device: CpuDevice, items: Array, infinity: int) -> tuple[int, int]:
+    """The least and the greatest key of a column."""
+    count, top = len(items), int(np.iinfo(items.dtype).max)
+    lows, highs = zip(*device.spread(_key_range, count, count, items[:, 0], top, infinity))
+    return min(lows), max(highs)
 
 
 @loop
@@ -85,27 +93,65 @@ def _radix_sorted(device: CpuDevice, words: Array, low: int, high: int) -> Array
     return words
 
 
+@loop
+def _settle_ties(
+    start: int, stop: int, words: Array, items: Array, top: int, infinity: int, index_bits: int
+) -> bool:
+    """Insertion-sort each run of equal prefixes that starts here, or give up if that is slow."""
+    shift = np.uint64(index_bits)
+    mask, moves_left = (np.uint64(1) << shift) - np.uint64(1), 4 * (stop - start)
+    while 0 < start < stop and words[start] >> shift == words[start - 1] >> shift:
+        start += 1
+    for i in range(start + 1, len(words) if start < stop else 0):
+        word, at = words[i], i
+        if word >> shift != words[i - 1] >> shift:
+            if i >= stop:
+                break
+            continue
+        key = order_key(items[word & mask], top, infinity)
+        while at > start and words[at - 1] >> shift == word >> shift:
+            if order_key(items[words[at - 1] & mask], top, infinity) <= key:
+                break
+            words[at], at = words[at - 1], at - 1
+        words[at], moves_left = word, moves_left - (i - at)
+        if moves_left < 0:
+            return False
+    return True
+
+
 @stable_order.tuned("cpu")
 def _(device: CpuDevice, items: Array, infinity: int) -> Array:
     """A radix sort of words that each hold a key above its position.
 
-    Keys that do not fit beside a position take a second round, low part first.
+    The high bits of long keys mostly tell them apart. If not, and the keys do not fit beside a
+    position, they take two rounds, low part first.
     """
     count, width = items.shape
     if width > 1:
         return stable_order.plain(device, items, infinity)
     top, index_bits = int(np.iinfo(items.dtype).max), count.bit_length()
-    lows, highs = zip(*device.spread(_key_range, count, count, items[:, 0], top, infinity))
-    least, order = min(lows), None
-    key_bits = max((max(highs) - least).bit_length(), 1)
-    for shift in range(0, key_bits, 64 - index_bits):
-        source = items if order is None else take_rows(device, items, order)
+    least, greatest = key_range(device, items, infinity)
+    key_bits, order = max((greatest - least).bit_length(), 1), None
+
+    def sorted_words(source: Array, shift: int) -> Array:
         words = device.empty([count], "int64").view(np.uint64)
         packing = (words, source[:, 0], top, infinity, least, shift, index_bits)
         device.spread(_pack, count, count, *packing)
-        words = _radix_sorted(device, words, index_bits, min(index_bits + key_bits - shift, 64))
+        return _radix_sorted(device, words, index_bits, min(index_bits + key_bits - shift, 64))
+
+    def positions(words: Array) -> Array:
         words &= (1 << index_bits) - 1
-        moved = words.view(np.int64)
+        return words.view(np.int64)
+
+    if key_bits > _PREFIX_BITS + _MAX_DIGIT_BITS and index_bits + _PREFIX_BITS <= 64:
+        words = sorted_words(items, key_bits - _PREFIX_BITS)
+        ties = (words, items[:, 0], top, infinity, index_bits)
+        if all(device.spread(_settle_ties, count, count, *ties)):
+            return positions(words)
+        del words, ties
+    for shift in range(0, key_bits, 64 - index_bits):
+        source = items if order is None else take_rows(device, items, order)
+        moved = positions(sorted_words(source, shift))
         order = moved if order is None else take_rows(device, order[:, None], moved)[:, 0]
     return order
 

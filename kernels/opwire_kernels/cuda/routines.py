@@ -8,13 +8,13 @@ import numpy as np
 from opwire_kernels.cuda import ctc, fusion
 from opwire_kernels.cuda.launcher import WARP, Launcher, instantiate
 from opwire_kernels.device import Array, dtype_of
-from opwire_kernels.fusion.evaluate import contiguous, copy
+from opwire_kernels.fusion.evaluate import contiguous, copy, copy_together
 from opwire_kernels.ops.indexing import gather, scatter, strides_of
 from opwire_kernels.ops.masks import compress, fill_prefixes, mark_classes
 from opwire_kernels.ops.pooling import scatter_last
 from opwire_kernels.ops.search import search_rows
 from opwire_kernels.ops.sorting import best_first
-from opwire_kernels.ops.unique import find_runs, stable_order, take_rows
+from opwire_kernels.ops.unique import find_distinct, find_runs, stable_order, take_rows
 
 __all__ = ["ctc", "fusion"]
 
@@ -72,6 +72,7 @@ def _(device: Launcher, out: Array, sequences: Array, values: Array, right: bool
 
 @scatter_last.tuned("cuda")
 def _(device: Launcher, values: Array, indices: Array, out: Array) -> int | None:
+    out.fill(0)
     # Each cell first learns its last writer, since racing stores would leave any of them.
     position = "int32" if values.shape[1] < 2**31 else "int64"
     winners, flag = device.zeros(out.shape, position), device.new_flag()
@@ -127,6 +128,8 @@ def _(device: Launcher, items: Array, infinity: int) -> Array:
     return device.xp.lexsort(contiguous(device, keys.T[::-1]))
 
 
+copy_together.tuned("cuda")(copy_together.plain)
+find_distinct.tuned("cuda")(find_distinct.plain)
 best_first.tuned("cuda")(best_first.plain)  # CuPy sorts all the rows at once.
 
 

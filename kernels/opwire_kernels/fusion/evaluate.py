@@ -97,6 +97,23 @@ def contiguous(device: Device, array: Array) -> Array:
     return out
 
 
+@routine(1 << 21, lambda outs, _: sum(out.nbytes for out in outs))
+def copy_together(device: Device, outs: Sequence[Array], sources: Sequence[Array]) -> None:
+    """Copy to C-contiguous `outs` from views that may lie side by side, as a split's do."""
+    for out, source in zip(outs, sources):
+        copy(device, out, source)
+
+
+def all_contiguous(device: Device, arrays: list[Array]) -> list[Array]:
+    """`arrays`, with `contiguous` applied to each in place."""
+    if strided := [n for n, array in enumerate(arrays) if not array.flags.c_contiguous]:
+        sources = [arrays[n] for n in strided]
+        for n, source in zip(strided, sources):
+            arrays[n] = device.empty(source.shape, dtype_of(source))
+        copy_together(device, [arrays[n] for n in strided], sources)
+    return arrays
+
+
 def flat(device: Device, array: Array) -> Array:
     return contiguous(device, array).reshape(array.size)
 

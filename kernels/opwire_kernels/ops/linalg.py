@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.device import Array, Device, dtype_of
 from opwire_kernels.fusion.evaluate import cast
 from opwire_kernels.interrupts import checkpoint
@@ -27,20 +28,39 @@ def _factor(device: Device, x: Array, transpose: bool) -> Array:
 
 
 def _product(device: Device, left: Array, right: Array) -> Array:
-    """On the CPU a long one goes in pieces. Between them it can be cancelled, and BLAS, which
-    runs one threaded product at a time, serves other requests.
-    """
-    if device.kind != "cpu" or left.size * right.size // left.shape[-1] <= _HOLDING_PIECE:
+    """On the CPU, BLAS has one thread. So a long product is shared among the device's own."""
+    if (
+        not isinstance(device, CpuDevice)
+        or left.size * right.size // left.shape[-1] <= _HOLDING_PIECE
+    ):
         return device.xp.asarray(device.xp.matmul(left, right))
     left, right = np.atleast_2d(left), right[:, None] if right.ndim == 1 else right
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     out = device.empty((*batch, left.shape[-2], right.shape[-1]), dtype_of(left))
-    _multiply_into(out, *(np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right)))
+    adds = out.size * left.shape[-1] // (_BLAS_SPEEDUP // 2 if out.dtype.kind == "f" else 1)
+    threads = len(device.split(out.size, adds + left.size + right.size))
+    left, right = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right))
+    device.each(_multiply_into, _shares(out, left, right, threads))
     return out
 
 
+def _shares(out: Array, left: Array, right: Array, count: int) -> list[tuple[Array, ...]]:
+    """Up to `count` products of about equal size. Whole matrices stay together if they can."""
+    batch = [axis for axis, size in enumerate(out.shape[:-2]) if size % count == 0 or size > 64]
+    axis = batch[0] if batch else int(np.argmax(out.shape))
+    if count == 1 or out.shape[axis] == 1:
+        return [(out, left, right)]
+    cut, shares = max(out.shape[axis] * (count // 2) // count, 1), []
+    for part, threads in ((slice(cut), count // 2), (slice(cut, None), count - count // 2)):
+        at = (*[slice(None)] * axis, part)
+        rows = left if axis == out.ndim - 1 else left[at]
+        columns = right if axis == out.ndim - 2 else right[at]
+        shares += _shares(out[at], rows, columns, threads)
+    return shares
+
+
 def _multiply_into(out: Array, left: Array, right: Array) -> None:
-    """Halve the batch, and then the longest side, until a piece is short."""
+    """Halve the batch, and then the longest side, until cancelling need not wait long."""
     (rows, inner), columns = left.shape[-2:], out.shape[-1]
     piece = _HOLDING_PIECE if out.size <= _HOLDS_GIL else _PIECE
     if out.size * inner <= (piece * _BLAS_SPEEDUP if out.dtype.kind == "f" else piece):

@@ -1,6 +1,7 @@
 """Ops that only move elements. They are views, copies and fills."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 
 from opwire_kernels.device import Array, Device, dtype_of
@@ -11,21 +12,41 @@ from opwire_ops.catalog.assignment import aligned_shape
 from opwire_ops.dtypes import Scalar
 from opwire_ops.spec import Spec
 
+_LARGE_BYTES = 1 << 20  # A copy of this many takes much longer than starting it does.
+_LONGEST_STEP, _SHORTEST_RUN = 4, 256
+
 
 def _along(x: Array, axis: int, index: int | slice) -> Array:
     return x[(*[slice(None)] * (axis % x.ndim), index, ...)]
 
 
-def _region(
+def _ranges(
     x: Array, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int], steps: Sequence[int]
-) -> Array:
+) -> dict[int, range]:
+    """The positions on each axis, clamped, so that no library meets bounds near 2**63."""
+    ranges = {}
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes)):
-        # Clamped first, so that no library has to cope with bounds near 2**63.
         kept = range(x.shape[axis])[start:end:step]
         if len(kept) <= 1:
             kept = range(kept.start, kept.start + 1) if kept else range(0)
+        ranges[axis % x.ndim] = kept
+    return ranges
+
+
+def _region(x: Array, ranges: Mapping[int, range]) -> Array:
+    for axis, kept in ranges.items():
         x = _along(x, axis, slice(kept.start, kept.stop if kept.stop >= 0 else None, kept.step))
     return x
+
+
+def _surroundings(x: Array, ranges: Mapping[int, range]) -> Iterator[Array]:
+    """Views that together have each element outside a region, which is not empty."""
+    for axis, kept in sorted(ranges.items()):
+        (first, last), step = sorted((kept[0], kept[-1])), abs(kept.step)
+        gaps = [slice(first + offset, last, step) for offset in range(1, step)]
+        for outside in (slice(first), *gaps, slice(last + 1, None)):
+            yield _along(x, axis, outside)
+        x = _along(x, axis, slice(first, last + 1, step))
 
 
 def stretched(device: Device, x: Array, shape: Sequence[int]) -> Array:
@@ -35,7 +56,7 @@ def stretched(device: Device, x: Array, shape: Sequence[int]) -> Array:
 
 @kernel(catalog.slicing.slice_)
 def slice_(call: Call, x: Array, **slices: Sequence[int]) -> list[Array]:
-    return [_region(x, **slices)]
+    return [_region(x, _ranges(x, **slices))]
 
 
 @kernel(catalog.shaping.broadcast_to)
@@ -76,7 +97,8 @@ def split(call: Call, x: Array, *, axis: int, sections: object) -> list[Array]:
 @kernel(catalog.layout.unbind)
 def unbind(call: Call, x: Array, *, axis: int) -> list[Array]:
     rows = call.device.xp.moveaxis(x, axis, 0)
-    if all(call.wanted):  # One large copy beats a small one for each output.
+    # One large copy beats a small one for each output.
+    if all(call.wanted) and x.nbytes < _LARGE_BYTES * len(rows):
         rows = contiguous(call.device, rows)
     return [rows[index, ...] for index in range(len(rows))]
 
@@ -98,9 +120,24 @@ def pad(call: Call, x: Array, *, paddings: Sequence[int], pad_value: Scalar) -> 
 
 @kernel(catalog.slicing.slice_scatter, own_memory=True)
 def slice_scatter(call: Call, x: Array, values: Array, **slices: Sequence[int]) -> list[Array]:
-    out = call.writable(x)
-    copy(call.device, _region(out, **slices), values)
+    ranges = _ranges(x, **slices)
+    if call.owns_first or not _is_worth_skipping(x, ranges):
+        out = call.writable(x)
+    else:
+        out = call.empty()
+        for target, source in zip(_surroundings(out, ranges), _surroundings(x, ranges)):
+            copy(call.device, target, source)
+    copy(call.device, _region(out, ranges), values)
     return [out]
+
+
+def _is_worth_skipping(x: Array, ranges: Mapping[int, range]) -> bool:
+    """Whether a region is so large, and in such long runs, that copying around it is quicker."""
+    if x.nbytes < _LARGE_BYTES or 4 * _region(x, ranges).size < x.size or not ranges:
+        return False
+    axis, kept = max(ranges.items())
+    run = math.prod(x.shape[axis + 1 :]) * (len(kept) if abs(kept.step) == 1 else 1)
+    return run >= _SHORTEST_RUN and all(abs(each.step) <= _LONGEST_STEP for each in ranges.values())
 
 
 @kernel(catalog.assignment.set_value)

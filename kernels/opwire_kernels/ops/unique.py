@@ -6,6 +6,7 @@ pattern of +inf, above which a magnitude is NaN, or 0 if the items really are in
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -65,6 +66,26 @@ def find_runs(
     return np.flatnonzero(is_start)
 
 
+class Groups(NamedTuple):
+    """One row for each group, where its first member was, and the running total of members."""
+
+    kept: Array
+    positions: Array | None
+    starts: Array
+
+
+@routine(1 << 15)
+def find_distinct(
+    device: Device, items: Array, infinity: int, inverse: Array | None, wants_positions: bool
+) -> Groups:
+    """The groups of equal rows, in order. Also stores each row's group in `inverse`."""
+    order = stable_order(device, items, infinity)
+    items = take_rows(device, items, order)
+    starts = find_runs(device, items, infinity, inverse, order)
+    positions = take_rows(device, order[:, None], starts[:-1])[:, 0] if wants_positions else None
+    return Groups(take_rows(device, items, starts[:-1]), positions, starts)
+
+
 def _group(
     call: Call, x: Array, axis: int | None, dtype: str, *, sort: bool
 ) -> tuple[Array | None, ...]:
@@ -84,21 +105,16 @@ def _group(
         items = device.zeros((count, 1), "int32")
     infinity = infinity_bits(dtype_of(x)) if width else 0
 
-    order = stable_order(device, items, infinity) if sort else None
-    if order is not None:
-        items = take_rows(device, items, order)
     inverse = device.empty([count], dtype) if want_inverse else None
-    starts = find_runs(device, items, infinity, inverse, order)
-    firsts = starts[:-1]
-
-    kept_shape = (len(firsts), *slices.shape[1:])
-    if width:
-        kept = take_rows(device, items, firsts).view(x.dtype).reshape(kept_shape)
+    if sort:
+        kept, positions, starts = find_distinct(device, items, infinity, inverse, call.wanted[1])
     else:
-        kept = device.empty(kept_shape, dtype_of(x))
-    positions = None
-    if order is not None and call.wanted[1]:
-        positions = cast(device, take_rows(device, order[:, None], firsts)[:, 0], dtype)
+        starts = find_runs(device, items, infinity, inverse, None)
+        kept, positions = take_rows(device, items, starts[:-1]), None
+
+    shape = (len(kept), *slices.shape[1:])
+    kept = kept.view(x.dtype).reshape(shape) if width else device.empty(shape, dtype_of(x))
+    positions = None if positions is None else cast(device, positions, dtype)
     counts = _differences(device, starts, dtype) if want_counts else None
     return device.xp.moveaxis(kept, 0, axis), positions, inverse, counts
 
