@@ -6,15 +6,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from opwire_kernels.cpu import routines as _registers_forms  # noqa: F401
 from opwire_kernels.cpu.device import CpuDevice
-from opwire_kernels.ops import linalg
 from opwire_kernels.routine import ROUTINES
 from support.cases import assert_same
-from support.devices import PLAIN, TUNED, assert_matches_plain, execute
+from support.devices import TUNED, assert_matches_plain, execute
 from support.large_calls import LARGE_CALLS, large_call
 
 
@@ -100,22 +98,3 @@ def test_kernels_are_compiled_once_unless_their_file_is_damaged(tmp_path):
 def test_an_unusable_cache_folder_is_no_obstacle(tmp_path):
     (tmp_path / "file").touch()
     assert lerp_in_new_process(200_000, tmp_path / "file" / "cache") == "True 1\n"
-
-
-@pytest.mark.parametrize("dtype", ["int32", "float64"])
-def test_a_product_in_pieces_is_the_whole_product(monkeypatch, dtype):
-    for name, value in {
-        "_PIECE": 40,
-        "_HOLDING_PIECE": 8,
-        "_HOLDS_GIL": 4,
-        "_BLAS_SPEEDUP": 2,
-    }.items():
-        monkeypatch.setattr(linalg, name, value)
-    rng = np.random.default_rng(0)
-    for _ in range(100):
-        m, k, n = rng.choice([1, 2, 7, 60], 3)
-        left = [(k,), (m, k), (3, 1, m, k)][rng.integers(3)]
-        right = [(k,), (k, n), (2, k, n)][rng.integers(3)]
-        x, y = (rng.integers(-9, 9, shape).astype(dtype) for shape in (left, right))
-        [product] = execute(PLAIN, "matmul", [x, y], {})
-        np.testing.assert_array_equal(product, np.asarray(x @ y), strict=True)

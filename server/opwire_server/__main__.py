@@ -15,7 +15,7 @@ def main() -> int:
     process.allow_many_files()
     process.keep_free_memory()
     if launch.PRIVATE in sys.argv:
-        launch.launch_early("cpu", launch.SHAPES)
+        launch.launch_early(launch.SHAPES if "--services=shape" in sys.argv else "cpu")
     from opwire_server import command
 
     return command.main()

@@ -10,8 +10,7 @@ from opwire_kernels.device import Device
 from opwire_kernels.memory import overhead
 from opwire_kernels.memory.meter import Meter
 from opwire_ops.units import format_bytes
-from opwire_server.admission import too_many
-from opwire_server.limits import Limits
+from opwire_server.limits import Limits, too_many
 
 log = logging.getLogger("opwire.worker")
 

@@ -5,16 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opwire_ops.errors import ResourceExhausted
 from opwire_ops.units import format_bytes
-from opwire_server.limits import Limits
-
-
-def too_many(what: str, limit: object, flag: str) -> ResourceExhausted:
-    return ResourceExhausted(
-        f"the limit on a user's {what} is {limit} ({flag}). Try again when some have ended.",
-        "TOO_MANY_REQUESTS",
-    )
+from opwire_server.limits import Limits, too_many
 
 
 class Turns:

@@ -22,7 +22,6 @@ from opwire_server.workers import Workers
 
 log = logging.getLogger("opwire.front")
 
-_REST_SECONDS = 2.0
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # Else a second server shares the port, silently.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -63,13 +62,15 @@ async def _start_monitor(address: Address, workers: Workers, gate: Gate, health:
 
 async def _shrink_at_rest(workers: Workers) -> None:
     """libc keeps the memory of a burst of messages until it is asked for it."""
-    was_busy, finished = False, 0
+    busy_seconds, finished = 0.0, 0
     while True:
-        await asyncio.sleep(_REST_SECONDS)
+        await asyncio.sleep(process.REST_SECONDS)
         before, finished = finished, sum(w.status().finished_requests for w in workers.all.values())
-        if was_busy and finished == before:
+        if finished != before and busy_seconds < process.BUSY_TRIM_SECONDS:
+            busy_seconds += process.REST_SECONDS
+        elif busy_seconds:
+            busy_seconds = 0
             process.return_free_memory()
-        was_busy = finished != before
 
 
 async def _drain(server: grpc.aio.Server, seconds: float, again: asyncio.Event) -> None:
@@ -102,6 +103,7 @@ async def serve(options: Options, address: Address) -> None:
         chores += [each.follow() for each in gate.access.watched]
         followers = [*map(asyncio.create_task, chores)]
         print(f"opwire {VERSION} ({', '.join(workers.all)}) is listening on {address}", flush=True)
+        workers.start_the_rest()
 
         await stop.wait()
         log.info("Draining")

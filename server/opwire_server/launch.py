@@ -38,6 +38,6 @@ def launch(name: str) -> Launched:
     return Launched(process, ours)
 
 
-def launch_early(*names: str) -> None:
-    """Start workers for `launch` to give out later."""
-    _early.update({name: launch(name) for name in names})
+def launch_early(name: str) -> None:
+    """Start a worker for `launch` to give out later."""
+    _early[name] = launch(name)

@@ -6,11 +6,18 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from opwire_kernels.cpu.machine import usable_memory
-from opwire_ops.errors import InvalidArgument, quote
+from opwire_ops.errors import InvalidArgument, ResourceExhausted, quote
 from opwire_ops.units import format_bytes, parse_bytes
 from opwire_protos.tensors import MAX_MESSAGE_BYTES
 
 _MACHINE_BYTES_PER_KERNEL = 20 << 20  # One takes about 2.5 MiB, so they get an eighth.
+
+
+def too_many(what: str, limit: object, flag: str) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"the limit on a user's {what} is {limit} ({flag}). Try again when some have ended.",
+        "TOO_MANY_REQUESTS",
+    )
 
 
 class Unit(NamedTuple):

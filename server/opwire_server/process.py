@@ -7,6 +7,9 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+# Free memory goes back to the system after a rest, or if there is none, at longer intervals.
+REST_SECONDS, BUSY_TRIM_SECONDS = 2.0, 60.0
+
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MOST_FILES = 1 << 16

@@ -31,7 +31,6 @@ from opwire_server.settings import WorkerSettings
 log = logging.getLogger("opwire.worker")
 
 _BEAT_SECONDS = 0.15
-_REST_SECONDS = 2.0
 _SWITCH_SECONDS = 0.0005  # A small request waits this long for the GIL, a few times over.
 
 
@@ -73,6 +72,7 @@ class _Worker:
         self._control, self._handler = control, handler
         self._unserved: deque[socket.socket] = deque()
         self._last_work: float | None = None
+        self._next_trim = time.monotonic() + process.BUSY_TRIM_SECONDS
 
     def run(self) -> None:
         due, selector = time.monotonic(), selectors.DefaultSelector()
@@ -98,10 +98,13 @@ class _Worker:
         self._exit_if_broken()
         usage = self._handler.tidy()
         _say(self._control, usage)
-        if self._last_work and time.monotonic() > self._last_work + _REST_SECONDS:
-            self._last_work = None
+        now = time.monotonic()
+        if self._last_work and now > self._last_work + process.REST_SECONDS:
+            self._last_work, self._next_trim = None, now
             gc.collect()
             self._handler.rest()
+        if now >= self._next_trim:
+            self._next_trim = now + process.BUSY_TRIM_SECONDS
             process.return_free_memory()
 
     def _exit_if_broken(self) -> None:

@@ -48,6 +48,10 @@ class WorkerProcess:
         await self._spawn()
         self._supervisor = asyncio.create_task(self._supervise())
 
+    def start_in_background(self) -> None:
+        """Requests wait for it meanwhile."""
+        self._supervisor = asyncio.create_task(self._supervise())
+
     async def _spawn(self) -> None:
         self._process, control = launch(self.name)
         with suppress(ConnectionError):
@@ -105,6 +109,12 @@ class WorkerProcess:
 
     async def _supervise(self) -> None:
         while True:
+            while not self.ready.is_set():
+                try:
+                    await self._spawn()
+                except (Unavailable, OSError) as error:
+                    log.error("Worker not replaced", extra={"worker": self.name, "error": error})
+                    await asyncio.sleep(1)
             while usage := await self._heartbeat():
                 self.usage = usage
                 self._suspect(False)
@@ -113,19 +123,15 @@ class WorkerProcess:
             self._restarts += 1
             status = await self._end()
             log.error("Worker ended. Replacing it", extra={"worker": self.name, "status": status})
-            while not self.ready.is_set():
-                try:
-                    await self._spawn()
-                except (Unavailable, OSError) as error:
-                    log.error("Worker not replaced", extra={"worker": self.name, "error": error})
-                    await asyncio.sleep(1)
 
     async def _end(self) -> int | None:
         """Close the control socket, which tells the worker to exit, and collect its status."""
-        self.ready.clear()
-        self._on_change()
         if self._process is None:
             return None
+        if not self.ready.is_set():  # It holds nothing yet, and would first finish loading.
+            self._process.kill()
+        self.ready.clear()
+        self._on_change()
         self._links.close()
         # The second wait ends too: a process that is stuck in a driver must not stop its successor.
         for seconds in _EXIT_WAITS:
@@ -154,7 +160,8 @@ class WorkerProcess:
                 await turns.wait_for_one()
             try:
                 if not self.ready.is_set():
-                    await asyncio.wait_for(self.ready.wait(), _RESTART_WAIT)
+                    seconds = _RESTART_WAIT if self._restarts else _START_WAIT
+                    await asyncio.wait_for(self.ready.wait(), seconds)
                 links = self._links
                 link = links.take_idle() or await links.open()
                 reply = await steps(link, *args)

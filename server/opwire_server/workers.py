@@ -53,22 +53,27 @@ class Workers:
             name: WorkerProcess(name, options, self.changed.set)
             for name in [*names, *[SHAPES] * ("shape" in options.services)]
         }
+        # Someone is waiting for a private server's first result, which is seldom a shape.
+        self._late = [SHAPES] if options.private and names and SHAPES in self.all else []
 
     @property
     def devices(self) -> list[WorkerProcess]:
         return [worker for name, worker in self.all.items() if name != SHAPES]
 
     async def start(self) -> None:
-        starts = (worker.start() for worker in self.all.values())
-        for name, failure in zip(
-            list(self.all), await asyncio.gather(*starts, return_exceptions=True)
-        ):
+        names = [name for name in self.all if name not in self._late]
+        starts = (self.all[name].start() for name in names)
+        for name, failure in zip(names, await asyncio.gather(*starts, return_exceptions=True)):
             if isinstance(failure, Unavailable) and name in self._optional:
                 log.warning("Serving without a GPU", extra={"worker": name, "error": failure})
                 self._why_no_gpu = str(failure)
                 del self.all[name]
             elif failure:
                 raise failure
+
+    def start_the_rest(self) -> None:
+        for name in self._late:
+            self.all[name].start_in_background()
 
     async def stop(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self.all.values()))

@@ -65,6 +65,11 @@ LARGE_CALLS = {
         {},
     ),
     "run_fusion/set_value": set_value,
+    "copy_together/split": lambda r, n: (
+        "split",
+        [normal(r, (n, 301))],
+        {"sections": [64, 170, 67], "axis": 1},
+    ),
     "reduce_fusion/rows": lambda r, n: ("sum", [normal(r, (n, 37))], {"axis": [1]}),
     "reduce_fusion/columns": lambda r, n: (
         "max",
@@ -141,6 +146,7 @@ LARGE_CALLS = {
         [r.choice([-(2**63), 2**63 - 1], (80, n), p=[0.03, 0.97])],
         {"k": 5, "axis": 0, "largest": False},
     ),
+    "find_distinct/small_range": lambda r, n: ("unique", [r.integers(-40, 9, n, "int32")], {}),
     "take_rows/slices": lambda r, n: ("unique", [r.integers(-2, 2, (3, n), "int32")], {"axis": 1}),
     "find_runs/int64": lambda r, n: ("unique_consecutive", [runs(r, n)], {}),
     "ctc/float32": lambda r, n: ctc(r, n, "float32"),

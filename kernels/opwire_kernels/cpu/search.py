@@ -72,7 +72,7 @@ def _count_preceding(_: Any, address: Any, value: Any, right: Any) -> Any:
             below = builder.and_(or_nan("<", node, sought), compare("==", node, node))
             up_to = builder.or_(compare("<=", node, sought), or_nan("!=", sought, sought))
         else:
-            compare = builder.icmp_signed if value.signed else builder.icmp_unsigned
+            compare = builder.icmp_signed
             below, up_to = compare("<", node, sought), compare("<=", node, sought)
         bits = [builder.bitcast(each, ir.IntType(_NODE)) for each in (up_to, below)]
         return builder.ctpop(builder.zext(builder.select(right, *bits), kind))

@@ -133,7 +133,7 @@ def slice_scatter(call: Call, x: Array, values: Array, **slices: Sequence[int]) 
 
 def _is_worth_skipping(x: Array, ranges: Mapping[int, range]) -> bool:
     """Whether a region is so large, and in such long runs, that copying around it is quicker."""
-    if x.nbytes < _LARGE_BYTES or 4 * _region(x, ranges).size < x.size or not ranges:
+    if x.nbytes < _LARGE_BYTES or 4 * _region(x, ranges).size <= x.size or not ranges:
         return False
     axis, kept = max(ranges.items())
     run = math.prod(x.shape[axis + 1 :]) * (len(kept) if abs(kept.step) == 1 else 1)

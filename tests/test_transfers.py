@@ -1,0 +1,152 @@
+"""Large tensors on their way: through the front's rings, and a private server's lanes."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opwire as ow
+from support.servers import process_field, serving, wait_until, worker
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module", params=["tcp", "private"])
+def either(request):
+    if request.param == "private":
+        with ow.connect(device="cpu", timeout=60) as client:
+            yield client
+    else:
+        with serving("--devices=cpu") as server, ow.connect(server.address, timeout=60) as client:
+            yield client
+
+
+def random_bytes(size, seed=0):
+    return np.random.default_rng([size, seed]).integers(0, 256, size, "uint8")
+
+
+def assert_round_trip(client, size, seed=0, **options):
+    x = random_bytes(size, seed)
+    np.testing.assert_array_equal(client.execute("bitwise_invert", [x], **options)[0], ~x)
+
+
+def open_files(pid):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def test_sizes_around_each_slot_and_the_whole_ring(either):
+    for slots in (1, 2, 4, 5, 8, 9):
+        for size in (slots * MIB - 1, slots * MIB, slots * MIB + 1):
+            assert_round_trip(either, size)
+
+
+def test_tensors_that_straddle_slots(either):
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        pieces = [random_bytes(size) for size in rng.choice([0, 7, MIB // 3, MIB + 5, 3 * MIB], 6)]
+        [joined] = either.execute("concat", pieces)
+        np.testing.assert_array_equal(joined, np.concatenate(pieces))
+        for got, want in zip(
+            either.execute("split", [joined], {"sections": [*map(len, pieces)]}),
+            pieces,
+            strict=True,
+        ):
+            np.testing.assert_array_equal(got, want)
+
+
+def test_more_threads_than_lanes(either):
+    everyone = threading.Barrier(20)
+
+    def call(seed):
+        def meet(direction, done, _):
+            if (direction, done) == ("upload", MIB):
+                everyone.wait(60)
+
+        assert_round_trip(either, 5 * MIB, seed, progress=meet)
+
+    with ThreadPoolExecutor(20) as pool:
+        assert len(list(pool.map(call, range(20)))) == 20
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_transfers_that_are_given_up_leave_nothing(either, direction):
+    def give_up(way, done, _):
+        if (way, done) == (direction, stop_at * MIB):
+            raise KeyError(way)
+
+    pid = worker(either).pid
+    processes = (os.getpid(), pid, int(process_field(pid, "ppid")))
+    assert_round_trip(either, 2 * MIB)
+    before = [*map(open_files, processes)]
+    for stop_at in (1, 2, 5, 11, 12) * 2:  # noqa: B007
+        with pytest.raises(KeyError, match=direction):
+            assert_round_trip(either, 12 * MIB, progress=give_up)
+        assert_round_trip(either, 6 * MIB)
+    wait_until(lambda: all(open_files(p) <= n for p, n in zip(processes, before)))
+    wait_until(lambda: worker(either).memory_used_bytes < MIB)  # numba keeps a few tables.
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_a_worker_that_dies_in_the_middle(either, direction):
+    pid = worker(either).pid
+
+    def kill(way, done, _):
+        if (way, done) == (direction, 2 * MIB):
+            os.kill(pid, signal.SIGKILL)
+
+    with pytest.raises(ow.Unavailable) as caught:
+        assert_round_trip(either, 100 * MIB, progress=kill)
+    assert caught.value.reason == "WORKER_LOST"
+    assert_round_trip(either, 6 * MIB)
+
+
+def test_a_private_servers_front_never_sees_the_bytes():
+    with ow.connect(device="cpu") as client:
+        front = process_field(worker(client).pid, "ppid")
+        assert_round_trip(client, 9 * MIB)
+        assert "opwire-ring" in Path("/proc/self/maps").read_text()
+        assert "opwire-ring" not in Path(f"/proc/{front}/maps").read_text()
+
+
+def test_a_private_server_that_is_killed_in_the_middle():
+    with ow.connect(device="cpu", timeout=60) as client:
+        front = int(process_field(worker(client).pid, "ppid"))
+
+        def kill(way, done, _):
+            if (way, done) == ("download", MIB):
+                os.kill(front, signal.SIGKILL)
+
+        with pytest.raises(ow.Unavailable, match="private server has ended"):
+            assert_round_trip(client, 100 * MIB, progress=kill)
+
+
+def test_a_results_memory_is_reused_only_when_no_view_of_it_is_left(either):
+    def filled(value):
+        return either.execute("broadcast_to", [np.int32(value)], {"shape": [2, 4 * MIB]})[0]
+
+    first = filled(1)
+    address, view, raw = first.ctypes.data, first[1, ::2], first.data
+    del first
+    second = filled(2)
+    assert second.ctypes.data != address
+    assert (view == 1).all()
+    del view
+    third = filled(3)
+    assert third.ctypes.data != address
+    assert raw[1, 5] == 1
+    del raw
+    fourth = filled(4)
+    assert fourth.ctypes.data == address
+    fourth += 1
+    assert [(each.min(), each.max()) for each in (second, third, fourth)] == [
+        (2, 2),
+        (3, 3),
+        (5, 5),
+    ]
+    del second, third, fourth
+    assert either._transport._buffers.spare
+    wait_until(lambda: not either._transport._buffers.spare)
