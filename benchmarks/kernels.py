@@ -1,8 +1,12 @@
-"""Times large ops on resident inputs, through a real client and server, beside local torch."""
+"""Times large ops on resident inputs, through a real client and server, beside local torch.
+
+A CPU worker reuses freed memory, and torch takes fresh pages for each large result. So on the CPU
+every op is timed again "with reuse", after giving this process the worker's malloc settings.
+"""
 
 import argparse
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -27,6 +31,7 @@ STREAMING = (
     "one_hot",
     "sequence_mask",
 )
+COPY_BYTES = 256 << 20
 QUEUED = 8  # On a GPU, this many calls share one round trip.
 
 
@@ -84,16 +89,13 @@ def measure(device: str, work: Workload, rounds: int) -> Result:
     }
     if device != "cpu":
         rivals = gpu_rivals(work, tensors)
-    median_seconds(rivals, 1)
+    median_seconds(rivals, 2)
     if work.op in STREAMING:
         rivals |= copiers(device)
     seconds = median_seconds(rivals, rounds)
     for name in ("opwire", "torch", "torch.compile") if device != "cpu" else ():
         seconds[name] /= QUEUED
     return Result(work.op, work.size, moved_bytes, seconds)
-
-
-COPY_BYTES = 256 << 20
 
 
 def copiers(device: str) -> dict[str, Callable[[], Any]]:
@@ -108,15 +110,17 @@ def copiers(device: str) -> dict[str, Callable[[], Any]]:
     return ways
 
 
-def compare(title: str, results: Iterable[Result], others: tuple[str, ...]) -> list[Result]:
-    timed, kept = ("opwire", "torch", *others), []
-    heading(title, "Size", *(f"{name}, ms" for name in timed), "torch / opwire", words=2)
-    for each in results:
-        row(each.op, each.size, *ms(each.seconds[name] for name in timed), each.speedup())
-        kept.append(each)
-    if kept:
-        print(f"\nGeometric mean: {statistics.geometric_mean(map(Result.speedup, kept)):.2f}")
-    return kept
+def report(title: str, results: list[Result], again: list[Result]) -> None:
+    """`again` has the same ops beside a torch that reuses memory, or on a GPU, nothing."""
+    timed = ("opwire", "torch", *(() if again else ("torch.compile", "one call")))
+    runs = [results, again] if again else [results]
+    ratios = ("torch / opwire", "with reuse")[: len(runs)]
+    heading(title, "Size", *(f"{name}, ms" for name in timed), *ratios, words=2)
+    for each, *others in zip(*runs):
+        times = ms(each.seconds[name] for name in timed)
+        row(each.op, each.size, *times, *map(Result.speedup, (each, *others)))
+    means = (statistics.geometric_mean(map(Result.speedup, run)) for run in runs)
+    row("Geometric mean", "", *[""] * len(timed), *means)
 
 
 def record_goals(name: str, results: list[Result], floor: float) -> None:
@@ -141,30 +145,34 @@ def main() -> None:
     parser.add_argument("ops", nargs="*", help="the ops to time (default: all)")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--scale", type=int, default=4, help="the size, in units of 16 Mi elements")
-    parser.add_argument(
-        "--reuse",
-        action="store_true",
-        help="have torch's malloc keep freed memory, as a CPU worker's does, and skip any GPU",
-    )
     options = parser.parse_args()
-    if options.reuse:
-        keep_free_memory()
 
-    def results(device: str, table: Callable[[int], Iterable[Workload]]) -> Iterable[Result]:
-        chosen = (w for w in table(options.scale) if not options.ops or w.op in options.ops)
-        return (measure(device, work, options.rounds) for work in chosen)
+    def results(device: str) -> list[list[Result]]:
+        return [
+            [
+                measure(device, work, options.rounds)
+                for work in table(options.scale)
+                if not options.ops or work.op in options.ops
+            ]
+            for table in (core_workloads, model_workloads)
+        ]
 
     for client in each_device():
-        device, is_cpu = client.device, client.device == "cpu"
-        if not can_use(device) or (options.reuse and not is_cpu):
+        if not can_use(device := client.device):
             continue
-        others = () if is_cpu else ("torch.compile", "one call")
-        peer = "torch with reused memory" if options.reuse else "torch"
-        if core := compare(f"Core op, beside {peer}", results(device, core_workloads), others):
-            record_goals(f"Core ops on {device}: {peer}", core, 0.8 if is_cpu else 0.9)
-        if not options.reuse and (streaming := [r for r in core if r.op in STREAMING]):
+        (core, model), core_again, model_again = results(device), [], []
+        if device == "cpu":
+            keep_free_memory()
+            core_again, model_again = results(device)
+        if core:
+            report("Core op", core, core_again)
+            record_goals(f"Core ops on {device}: torch", core, 0.8 if device == "cpu" else 0.9)
+        if core_again:
+            record_goals("Core ops on cpu: torch with reuse", core_again, 0.8)
+        if streaming := [each for each in core if each.op in STREAMING]:
             report_bandwidth(device, streaming)
-        compare(f"Model op, beside {peer}", results(device, model_workloads), others)
+        if model:
+            report("Model op", model, model_again)
 
 
 if __name__ == "__main__":

@@ -15,13 +15,13 @@ import psutil
 from report import GOALS_FILE, Goal, heading, row
 
 SECTIONS = {
-    "Whole calls": ["calls.py"],
-    "Large ops": ["kernels.py", "kernels.py --reuse"],
-    "A transformer block": ["transformer.py", "transformer.py --reuse"],
-    "Chains of ops": ["chains.py"],
-    "Under load": ["load.py"],
-    "Memory and start-up": ["footprint.py"],
-    "Shape inference": ["shapes.py"],
+    "Whole calls": "calls.py",
+    "Large ops": "kernels.py",
+    "A transformer block": "transformer.py",
+    "Chains of ops": "chains.py",
+    "Under load": "load.py",
+    "Memory and start-up": "footprint.py",
+    "Shape inference": "shapes.py",
 }
 PACKAGES = ("opwire", "numpy", "numba", "grpcio", "protobuf", "torch", "pyarrow")
 
@@ -41,11 +41,10 @@ def describe_machine() -> None:
 def main() -> None:
     describe_machine()
     with tempfile.NamedTemporaryFile("r") as goals:
-        for title, commands in SECTIONS.items():
+        for title, script in SECTIONS.items():
             print(f"\n## {title}", flush=True)
-            for script, *flags in map(str.split, commands):
-                command = [sys.executable, Path(__file__).with_name(script), *flags]
-                subprocess.run(command, check=True, env=os.environ | {GOALS_FILE: goals.name})
+            command = [sys.executable, Path(__file__).with_name(script)]
+            subprocess.run(command, check=True, env=os.environ | {GOALS_FILE: goals.name})
         print("\n## Goals")
         heading("Ratio", "Goal", "Measured", "Met", words=2)
         for goal in (Goal(*json.loads(line)) for line in goals):

@@ -1,6 +1,5 @@
 """Times a transformer block's forward and backward pass under `jit`, beside local torch eager."""
 
-import argparse
 import math
 
 from torch_setup import can_use, finished, torch
@@ -63,18 +62,17 @@ def compare(device: str, peer: str) -> None:
     for got, want in zip([loss, *map(by_weights.get, host), by_tokens], with_torch(), strict=True):
         np.testing.assert_allclose(got, want.cpu(), rtol=0, atol=1e-4 * np.abs(got).max())
     rivals = {"opwire": lambda: ow.evaluate(step(*resident)), "torch": with_torch}
+    median_seconds(rivals, 2)
     ours, theirs = median_seconds(rivals, 11).values()
-    heading("Transformer block", "opwire, ms", f"{peer}, ms", "torch / opwire")
-    size = f"{BATCH} x {TOKENS} tokens, width {WIDTH}, {HEADS} heads, SwiGLU of {HIDDEN}"
-    row(size, *ms([ours, theirs]), theirs / ours)
+    row(peer, *ms([theirs, ours]), theirs / ours)
     Goal(f"Transformer block on {device}: {peer} / opwire", theirs / ours, 1).record()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--reuse", action="store_true", help="as for kernels.py")
-    if reuse := parser.parse_args().reuse:
-        keep_free_memory()
     for client in each_device():
-        if can_use(client.device) and (client.device == "cpu" or not reuse):
-            compare(client.device, "torch with reused memory" if reuse else "torch")
+        if can_use(client.device):
+            heading("Peer", "peer, ms", "opwire, ms", "peer / opwire")
+            compare(client.device, "torch")
+            if client.device == "cpu":
+                keep_free_memory()
+                compare(client.device, "torch with reuse")
