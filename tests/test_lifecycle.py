@@ -73,6 +73,16 @@ def test_workers_are_replaced_at_the_first_try_while_the_front_is_busy(capfd):
         assert "failed to start" not in capfd.readouterr().err
 
 
+def test_a_private_server_says_why_its_shapes_worker_cannot_start(tmp_path, monkeypatch):
+    breakage = "import sys\nif 'shapes' in sys.orig_argv: sys.modules['opwire_shapes'] = None"
+    (tmp_path / "sitecustomize.py").write_text(breakage)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with ow.connect(device="cpu", timeout=30) as client:
+        with pytest.raises(ow.Unavailable, match=r"failed to start.*opwire_shapes"):
+            client.infer("abs", [ow.Spec(["N"], "int8")])
+        assert client.execute("abs", [-1]) == [1]
+
+
 def test_sigterm_finishes_running_requests_and_a_client_finds_the_next_server(tmp_path):
     address, x = f"unix:{tmp_path}/socket", np.full(1 << 20, -1.0)
     uploading, signalled = threading.Event(), threading.Event()

@@ -2,15 +2,23 @@
 
 import os
 import signal
+import subprocess
+import sys
+import textwrap
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 
 import opwire as ow
-from support.servers import process_field, serving, wait_until, worker
+from opwire_protos.v1.op_service_pb2 import ExecuteRequest
+from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
+from support.servers import process_field, resident_mebibytes, serving, wait_until, worker
+from support.wire import open_channel
 
 MIB = 1 << 20
 
@@ -149,4 +157,62 @@ def test_a_results_memory_is_reused_only_when_no_view_of_it_is_left(either):
     ]
     del second, third, fourth
     assert either._transport._buffers.spare
-    wait_until(lambda: not either._transport._buffers.spare)
+    wait_until(lambda: either.status() and not either._transport._buffers.spare)
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_a_callbacks_connection_error_is_not_taken_for_the_servers(either, direction):
+    def print_to_a_closed_pipe(way, *_):
+        if way == direction:
+            raise BrokenPipeError(way)
+
+    with pytest.raises(BrokenPipeError, match=direction):
+        assert_round_trip(either, 6 * MIB, progress=print_to_a_closed_pipe)
+
+
+def test_a_worker_at_rest_gives_back_the_memory_of_deleted_arrays(either):
+    pid = worker(either).pid
+    kept = ow.asarray(np.ones(200 * MIB, "uint8"), device=either)
+    ow.evaluate(kept)
+    time.sleep(3)  # The rest after the upload passes.
+    holding = resident_mebibytes(pid)
+    del kept
+    wait_until(lambda: resident_mebibytes(pid) < holding - 150)
+
+
+def test_the_front_gives_back_the_memory_of_refused_requests():
+    request = ExecuteRequest(op="abs", device="cuda:99", inputs=[{"data": bytes(50 * MIB)}])
+    with serving("--devices=cpu", "--services=op") as server:
+        before = resident_mebibytes(server.process.pid)
+        with open_channel(server.address) as channel, pytest.raises(grpc.RpcError, match="cuda"):
+            OpServiceStub(channel).Execute(request, 60)
+        wait_until(lambda: resident_mebibytes(server.process.pid) < before + 25)
+
+
+def printed_by(program):
+    lines = "import atexit, os, signal, numpy as np, opwire as ow\n" + textwrap.dedent(program)
+    return subprocess.check_output([sys.executable, "-c", lines], text=True, timeout=60).strip()
+
+
+def test_an_exit_handler_can_fetch_a_large_array():
+    program = """
+        ow.connect(device="cpu")
+        atexit.register(lambda: print(np.asarray(x).sum()))
+        ow.evaluate(x := ow.asarray(np.ones(2 << 20, "int32")))
+    """
+    assert printed_by(program) == str(2 << 20)
+
+
+def test_a_private_servers_death_raises_no_sigpipe():
+    program = """
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        client = ow.connect(device="cpu")
+        client.execute("abs", [1.0])
+        client._private._process.kill()
+        client._private._process.wait()
+        try:
+            client.execute("abs", [1.0])
+        except ow.Unavailable as error:
+            print(error)
+    """
+    assert "private server has ended" in printed_by(program)

@@ -1,6 +1,7 @@
 """Memory for large results. Fresh pages cost about as much as receiving the bytes does."""
 
 import functools
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,10 +15,11 @@ from opwire_ops.spec import Spec
 # glibc reuses smaller blocks by itself, once it has seen one as large freed.
 _POOLED_FROM = 31 << 20
 _MOST_SPARE = 4
+_SPARE_SECONDS = 2.0
 
 
 @functools.cache
-def _teach_malloc() -> None:
+def teach_malloc() -> None:
     """Else it would give gRPC's buffers back to the system after every few chunks."""
     np.empty(_POOLED_FROM, np.uint8)
 
@@ -36,15 +38,14 @@ class _Loan:
 class Buffers:
     """Keeps the memory of dropped results for the next ones. It needs no lock.
 
-    `on_spare` is called, on any thread, when there is more in `spare`, which may be cleared.
+    `on_spare` is called, on any thread, when there is more in `spare`, for `expire` to free later.
     """
 
     def __init__(self, on_spare: Callable[[], object]) -> None:
         self.spare: deque[HostArray] = deque(maxlen=_MOST_SPARE)
-        self._on_spare = on_spare
+        self._on_spare, self._expiry = on_spare, 0.0
 
     def empty(self, spec: Spec) -> HostArray:
-        _teach_malloc()
         dtype, size = dtypes.NUMPY[spec.dtype], spec.nbytes
         if size < _POOLED_FROM:
             return np.empty(spec.sizes, dtype)
@@ -60,8 +61,15 @@ class Buffers:
         return np.empty(size, np.uint8)
 
     def _give_back(self, block: HostArray) -> None:
+        self._expiry = time.monotonic() + _SPARE_SECONDS
         self.spare.append(block)
         self._on_spare()
+
+    def expire(self) -> float | None:
+        """Free the spare memory if it is due. Gives the seconds until it is, if any is left."""
+        if (seconds := self._expiry - time.monotonic()) <= 0:
+            self.spare.clear()
+        return max(seconds, 0) if self.spare else None
 
     def close(self) -> None:
         self.spare = deque(maxlen=0)

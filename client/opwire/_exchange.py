@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from opwire._buffers import teach_malloc
 from opwire_ops.attributes import Attrs
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import DataLoss, InvalidArgument
@@ -81,6 +82,7 @@ class Exchange:
             if self._reply is None:
                 self._start(parse(RunResponse, message))
             else:
+                teach_malloc()
                 chunk = chunks.decode_chunk(message)
                 self.feed(chunk or memoryview(parse(RunResponse, message).chunk))
         except InvalidArgument as error:

@@ -3,10 +3,11 @@
 import os
 import socket
 import weakref
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from opwire_protos.ring import LANE_KEY, LANE_NAME_BYTES, Ring, new_memory
+from opwire_protos.ring import LANE_KEY, LANE_NAME_BYTES, NO_SIGPIPE, Disconnected, Ring, new_memory
 
 
 class Lane:
@@ -18,23 +19,25 @@ class Lane:
         name = os.urandom(LANE_NAME_BYTES // 2).hex()
         self.metadata = ((LANE_KEY, name),)
         self._socket, theirs = socket.socketpair()
-        weakref.finalize(self, self._socket.close)
+        weakref.finalize(self, self._socket.close).atexit = False  # Exit handlers may use it.
         with theirs:
             for end in (self._socket, theirs):
                 end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
             memory = new_memory()
             try:
                 self._ring = Ring(memory)
-                socket.send_fds(server, [name.encode()], [memory, theirs.fileno()])
+                # socket.send_fds would ignore the flag.
+                files = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [memory, theirs.fileno()])
+                server.sendmsg([name.encode()], [files], NO_SIGPIPE)
             finally:
                 os.close(memory)
 
     def send(self, size: int, groups: Iterable[Sequence[memoryview]]) -> None:
-        with suppress(ConnectionError):
+        with suppress(Disconnected):
             self._ring.send(self._socket, size, groups)
 
     def receive(self, size: int) -> Iterator[memoryview]:
-        with suppress(ConnectionError):
+        with suppress(Disconnected):
             yield from self._ring.receive(self._socket, size)
 
     def close(self) -> None:

@@ -38,7 +38,6 @@ _MAX_IDLE_STREAMS = 16
 # A stream may have died while idle, and a restarted server is found only after a back-off.
 _RETRY_PAUSES = (0, 0.1, 0.2, 0.4)
 _BRIEF_PATIENCE = 0.6
-_SPARE_SECONDS = 2.0
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # Pings notice a server that has vanished, however long the timeout is.
@@ -247,10 +246,9 @@ class Transport:
         self._channel.close()  # This ends every other call.
 
     def _next_chore(self) -> Callable[[], object] | None:
-        try:
-            return self._chores.get(timeout=_SPARE_SECONDS if self._buffers.spare else None)
-        except Empty:
-            return self._buffers.spare.clear
+        while True:
+            with suppress(Empty):
+                return self._chores.get(timeout=self._buffers.expire())
 
     def close(self, wait: bool = True) -> None:
         if not self.is_inherited:

@@ -9,6 +9,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from opwire_protos.chunks import CHUNK_BYTES, copy_bytes
@@ -19,7 +20,7 @@ LANE_KEY = "opwire-lane"
 LANE_NAME_BYTES = 16
 
 _RING_BYTES = 4 * CHUNK_BYTES
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Disconnected(ConnectionError):
@@ -62,7 +63,7 @@ class Ring:
             for part in parts:
                 copy_bytes(slot[: len(part)], part)
                 slot = slot[len(part) :]
-            peer.send(SIGNAL, _NO_SIGPIPE)
+            _signal(peer)
 
     def receive(self, peer: socket.socket, size: int) -> Iterator[memoryview]:
         """The payload's chunks. Each is valid until the next is asked for."""
@@ -70,9 +71,18 @@ class Ring:
             _wait_for(peer)
             yield slot
             if is_used_again:
-                peer.send(SIGNAL, _NO_SIGPIPE)
+                _signal(peer)
+
+
+def _signal(peer: socket.socket) -> None:
+    try:
+        peer.send(SIGNAL, NO_SIGPIPE)
+    except ConnectionError:
+        raise Disconnected from None
 
 
 def _wait_for(peer: socket.socket) -> None:
-    if not peer.recv(len(SIGNAL)):
-        raise Disconnected
+    with suppress(ConnectionError):
+        if peer.recv(len(SIGNAL)):
+            return
+    raise Disconnected

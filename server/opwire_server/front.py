@@ -68,7 +68,7 @@ async def _shrink_at_rest(workers: Workers) -> None:
         before, finished = finished, sum(w.status().finished_requests for w in workers.all.values())
         if finished != before and busy_seconds < process.BUSY_TRIM_SECONDS:
             busy_seconds += process.REST_SECONDS
-        elif busy_seconds:
+        else:  # Also when none has finished: refused requests take memory too.
             busy_seconds = 0
             process.return_free_memory()
 

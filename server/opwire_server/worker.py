@@ -72,6 +72,7 @@ class _Worker:
         self._control, self._handler = control, handler
         self._unserved: deque[socket.socket] = deque()
         self._last_work: float | None = None
+        self._used_bytes = 0
         self._next_trim = time.monotonic() + process.BUSY_TRIM_SECONDS
 
     def run(self) -> None:
@@ -99,6 +100,9 @@ class _Worker:
         usage = self._handler.tidy()
         _say(self._control, usage)
         now = time.monotonic()
+        before, self._used_bytes = self._used_bytes, usage["memory_used_bytes"]
+        if self._used_bytes < before:  # Arrays were deleted, or their session has ended.
+            self._last_work = now
         if self._last_work and now > self._last_work + process.REST_SECONDS:
             self._last_work, self._next_trim = None, now
             gc.collect()

@@ -22,6 +22,7 @@ log = logging.getLogger("opwire.front")
 
 _START_WAIT = 100.0
 _RESTART_WAIT = 10.0
+_RETRY_PAUSE, _PAUSE_IF_NEVER_STARTED = 1.0, 30.0
 _EXIT_WAITS = (0.6, 1.0)  # Before it is killed, and after.
 
 
@@ -35,6 +36,7 @@ class WorkerProcess:
         self._description = ""
         self._finished = self._restarts = 0
         self._is_suspect = False
+        self._was_tried, self._why_not_started = asyncio.Event(), ""
         self._turns: dict[tuple[str, bool], Turns] = defaultdict(lambda: Turns(options.limits))
         self._process: subprocess.Popen[bytes] | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -68,6 +70,7 @@ class WorkerProcess:
         self._description, self.usage = greeting["description"], greeting["usage"]
         self._is_suspect = False
         self.ready.set()
+        self._was_tried.set()
         self._on_change()
         about = {"worker": self.name, "pid": self._process.pid}
         log.info("Worker ready", extra={**about, "memory_limit": self.usage["memory_limit_bytes"]})
@@ -113,8 +116,10 @@ class WorkerProcess:
                 try:
                     await self._spawn()
                 except (Unavailable, OSError) as error:
-                    log.error("Worker not replaced", extra={"worker": self.name, "error": error})
-                    await asyncio.sleep(1)
+                    log.error("Worker not started", extra={"worker": self.name, "error": error})
+                    self._why_not_started = str(error)
+                    self._was_tried.set()
+                    await asyncio.sleep(_RETRY_PAUSE if self._restarts else _PAUSE_IF_NEVER_STARTED)
             while usage := await self._heartbeat():
                 self.usage = usage
                 self._suspect(False)
@@ -160,8 +165,7 @@ class WorkerProcess:
                 await turns.wait_for_one()
             try:
                 if not self.ready.is_set():
-                    seconds = _RESTART_WAIT if self._restarts else _START_WAIT
-                    await asyncio.wait_for(self.ready.wait(), seconds)
+                    await self._wait_until_ready()
                 links = self._links
                 link = links.take_idle() or await links.open()
                 reply = await steps(link, *args)
@@ -182,6 +186,12 @@ class WorkerProcess:
             self._finished += is_work
             if link:
                 link.close()
+
+    async def _wait_until_ready(self) -> None:
+        await self._was_tried.wait()
+        if self._why_not_started and not self._restarts and not self.ready.is_set():
+            raise Unavailable(self._why_not_started)
+        await asyncio.wait_for(self.ready.wait(), _RESTART_WAIT)
 
     def status(self) -> WorkerStatus:
         pid = self._process.pid if self._process else 0
