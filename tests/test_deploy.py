@@ -70,6 +70,14 @@ def test_ops_run_on_precompiled_kernels_and_new_ones_need_no_disk(alice):
         alice.execute("swiglu", [x])[0], a / (1 + np.exp(-a)) * b, 1e-5, 1e-6
     )
     np.testing.assert_array_equal(alice.execute("masked_select", [x, x > 0])[0], x[x > 0])
+    np.testing.assert_array_equal(
+        alice.execute("split", [x], {"sections": [512] * 2, "axis": 1}), [a, b]
+    )
+    edges, ids = np.sort(x[0]), np.random.default_rng(0).integers(0, 1 << 62, 1 << 20)
+    np.testing.assert_array_equal(
+        alice.execute("searchsorted", [edges, x])[0], edges.searchsorted(x)
+    )
+    np.testing.assert_array_equal(alice.execute("unique", [ids])[0], np.unique(ids))
     ow.evaluate(kept := ow.asarray(x))
     wait_until(lambda: worker(alice).resident_bytes)  # So the report is newer than those ops.
     assert worker(alice).compiles == 0

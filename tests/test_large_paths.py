@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
+import opwire as ow
 from opwire_kernels.cpu import search, streaming, unique
 from opwire_kernels.ops import linalg, movement
 from opwire_ops.dtypes import NUMPY
 from support.cases import assert_same
 from support.devices import PLAIN, TUNED, TunedCpu, assert_matches_plain, execute
 from support.large_calls import LARGE_CALLS, awkward, large_call, normal
+from support.servers import serving
 
 
 @pytest.fixture
@@ -100,15 +102,27 @@ def test_tallied_integers(least, outputs):
     )
 
 
-@pytest.mark.parametrize(("clusters", "settles"), [(5000, True), (1500, True), (3, False)])
-def test_long_keys_that_share_their_high_bits(monkeypatch, clusters, settles):
+@pytest.mark.parametrize(
+    ("clusters", "hidden", "settles"),
+    [(5000, False, {True}), (1500, False, {True}), (3, False, set()), (3, True, {False})],
+)
+def test_long_keys_that_share_their_high_bits(monkeypatch, clusters, hidden, settles):
     rng, outcomes, original = np.random.default_rng(0), [], unique._settle_ties
     monkeypatch.setattr(
         unique, "_settle_ties", lambda *a: outcomes.append(original(*a)) or outcomes[-1]
     )
     x = rng.choice(rng.integers(-(2**62), 2**62, clusters), 5000) + rng.integers(0, 50, 5000)
+    if hidden:
+        x[::36] = 0  # All that the sample sees.
     assert_same(execute(TUNED, "argsort", [x], {}), [np.argsort(x, kind="stable")])
-    assert all(outcomes) == settles
+    assert ({all(outcomes)} if outcomes else set()) == settles
+
+
+def test_float16_when_numba_may_not_use_the_processors_conversions(tmp_path):
+    env = {"NUMBA_CPU_NAME": "generic", "OPWIRE_CACHE_DIR": str(tmp_path)}
+    x = np.ones(1 << 18, "float16")
+    with serving("--devices=cpu", env=env) as server, ow.connect(server.address) as client:
+        assert_same(client.execute("add", [x, x]), [x + x])
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 8])

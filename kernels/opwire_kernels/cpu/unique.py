@@ -1,5 +1,6 @@
 """Sorting and grouping on the CPU."""
 
+import math
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +10,7 @@ from opwire_kernels.cpu.compiler import inlined, loop
 from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.cpu.intrinsics import choose
 from opwire_kernels.device import Array, dtype_of
-from opwire_kernels.ops.unique import find_runs, stable_order, take_rows
+from opwire_kernels.ops.unique import find_runs, order_keys, stable_order, take_rows
 
 _MAX_DIGIT_BITS = 11  # The ends of this many buckets still fit in a core's own cache.
 _PREFIX_BITS = 3 * _MAX_DIGIT_BITS
@@ -119,6 +120,13 @@ def _settle_ties(
     return True
 
 
+def _prefixes_look_distinct(items: Array, infinity: int, least: int, shift: int) -> bool:
+    """A sample of this size has about two ties for each key in a typical run of ties."""
+    sample = order_keys(items[:: math.isqrt(len(items)) // 2 + 1, 0], infinity)
+    offsets = np.unique(sample).astype(np.int64) - np.int64(least)
+    return bool(np.count_nonzero(np.diff(offsets >> shift) == 0) <= 16)
+
+
 @stable_order.tuned("cpu")
 def _(device: CpuDevice, items: Array, infinity: int) -> Array:
     """A radix sort of words that each hold a key above its position.
@@ -143,7 +151,11 @@ def _(device: CpuDevice, items: Array, infinity: int) -> Array:
         words &= (1 << index_bits) - 1
         return words.view(np.int64)
 
-    if key_bits > _PREFIX_BITS + _MAX_DIGIT_BITS and index_bits + _PREFIX_BITS <= 64:
+    if (
+        key_bits > _PREFIX_BITS + _MAX_DIGIT_BITS
+        and index_bits + _PREFIX_BITS <= 64
+        and _prefixes_look_distinct(items, infinity, least, key_bits - _PREFIX_BITS)
+    ):
         words = sorted_words(items, key_bits - _PREFIX_BITS)
         ties = (words, items[:, 0], top, infinity, index_bits)
         if all(device.spread(_settle_ties, count, count, *ties)):

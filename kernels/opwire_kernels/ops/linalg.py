@@ -38,7 +38,8 @@ def _product(device: Device, left: Array, right: Array) -> Array:
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     out = device.empty((*batch, left.shape[-2], right.shape[-1]), dtype_of(left))
     adds = out.size * left.shape[-1] // (_BLAS_SPEEDUP // 2 if out.dtype.kind == "f" else 1)
-    threads = len(device.split(out.size, adds + left.size + right.size))
+    most = max(out.size // (2 * _HOLDS_GIL), 1)  # Smaller shares would only take turns.
+    threads = len(device.split(most, adds + left.size + right.size))
     left, right = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right))
     device.each(_multiply_into, _shares(out, left, right, threads))
     return out
