@@ -23,6 +23,8 @@ from servers import serving, started
 HERE = Path(__file__).resolve().parent
 # The floats, the calls in a turn, and the turns.
 SIZES = {"16 floats": (16, 100, 25), "64 MiB": (16 << 20, 1, 11)}
+# The peers get the settings by which opwire's server reuses freed memory. Some double their speed.
+REUSE = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def _python_in(folder: str) -> Path | None:
@@ -64,6 +66,8 @@ def calling(name: str, *arguments: str, python: str | Path = sys.executable) -> 
         # Triton loads libpython by name, and must find this Python's.
         libraries = filter(None, (sysconfig.get_config_var("LIBDIR"), os.getenv("LD_LIBRARY_PATH")))
         env = os.environ | {"PATH": f"{Path(python).parent}:{os.environ['PATH']}"}
+        if name in PEERS:
+            env |= REUSE
         if python != sys.executable:
             env |= {"HOME": home, "LD_LIBRARY_PATH": ":".join(libraries)}
         script = HERE / "peers" / f"with_{name}.py"

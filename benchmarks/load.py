@@ -89,10 +89,9 @@ def main() -> None:
         if heavy:
             Goal(f"Small op's p99 {name.partition(', ')[2]}, ms", p99, 20, True).record()
     (alone, _), (many, busy) = measured[1,], measured[CLIENTS,]
-    if many < 3 * alone and busy >= 0.9:  # The machine is the limit, and not the server.
-        Goal(f"{CLIENTS} clients: share of the cores that is busy", busy, 0.9).record()
-    else:
-        Goal(f"{CLIENTS} clients: ops a second / 1 client's", many / alone, 3).record()
+    # Either will do: if all cores are busy, the machine is the limit, and not the server.
+    Goal(f"{CLIENTS} clients: either ops a second / 1 client's", many / alone, 3).record()
+    Goal(f"{CLIENTS} clients: or the share of the cores that is busy", busy, 0.9).record()
 
 
 if __name__ == "__main__":

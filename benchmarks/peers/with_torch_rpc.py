@@ -13,6 +13,7 @@ from harness import is_incremented, require_isolation, take_turns
 
 
 def join(rank: int) -> None:
+    # The other TCP channel, mpt_uv, is no quicker for large tensors and slower for small ones.
     options = rpc.TensorPipeRpcBackendOptions(
         init_method="tcp://127.0.0.1:29500", _transports=["uv"], _channels=["basic"]
     )
