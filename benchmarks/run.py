@@ -40,16 +40,20 @@ def describe_machine() -> None:
 
 def main() -> None:
     describe_machine()
+    failed = []
     with tempfile.NamedTemporaryFile("r") as goals:
         for title, script in SECTIONS.items():
             print(f"\n## {title}", flush=True)
             command = [sys.executable, Path(__file__).with_name(script)]
-            subprocess.run(command, check=True, env=os.environ | {GOALS_FILE: goals.name})
+            if subprocess.run(command, env=os.environ | {GOALS_FILE: goals.name}).returncode:
+                failed.append(script)
         print("\n## Goals")
         heading("Ratio", "Goal", "Measured", "Met", words=2)
         for goal in (Goal(*json.loads(line)) for line in goals):
             bound = f"{'≤' if goal.is_ceiling else '≥'} {goal.bound:g}"
             row(goal.name, bound, goal.ratio, "yes" if goal.is_met else "**no**")
+    if failed:
+        sys.exit(f"These failed, so their goals are missing: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

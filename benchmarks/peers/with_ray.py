@@ -12,6 +12,7 @@ os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
 (Path.home() / "ray_bootstrap_config.yaml").write_text("{}")
 subprocess.run(["ray", "get-auth-token", "--generate"], check=True, capture_output=True)
 
+ADDRESS = "ray://127.0.0.2:10001"
 START = (
     "ray start --block --head --node-ip-address=127.0.0.2 --port=26379 --include-dashboard=false "
     "--ray-client-server-port=10001 --num-gpus=0 --object-store-memory=2000000000"
@@ -30,7 +31,11 @@ with subprocess.Popen(command, env={**os.environ, "PYTHONUNBUFFERED": "1"}, **qu
         assert any(b"runtime started" in line for line in head.stdout)
         import ray
 
-        ray.init("ray://127.0.0.2:10001")
+        try:
+            ray.init(ADDRESS)
+        except ConnectionAbortedError:  # Now and then, its process for a new client fails to start.
+            ray.shutdown()
+            ray.init(ADDRESS)
         actor = ray.remote(Incrementer).remote()
         take_turns(
             f"Ray Client {ray.__version__}",
