@@ -3,6 +3,7 @@
 import functools
 import logging
 import pickle
+import platform
 import sys
 import threading
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import llvmlite.binding
 import numba
-from numba.core import caching, compiler, serialize
+from numba.core import caching, codegen, compiler, config, serialize
 
 from opwire_kernels import cache
 from opwire_kernels.interrupts import acquired
@@ -30,6 +31,14 @@ _generated: dict[str, ModuleType] = {}
 if llvmlite.binding.llvm_version_info < (23,):
     llvmlite.binding.set_option("opwire", "-small-loop-cost=2000")
 
+# numba's own variables, such as NUMBA_CPU_NAME, can take features away.
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# On Intel's processors LLVM uses half of each AVX-512 register, which nearly halves `exp`'s speed.
+if "+avx512f" in _FEATURES and config.CPU_FEATURES is None:
+    config.CPU_FEATURES = f"{_FEATURES},-prefer-256-bit"
+# Without the instructions, LLVM calls a float16 helper that the process may not have.
+CONVERTS_FLOAT16 = platform.machine() in ("aarch64", "arm64") or "+f16c" in _FEATURES
+
 
 @functools.cache
 def _toolchain() -> str:
@@ -44,8 +53,8 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = f"{function.__module__}.{function.__qualname__}"
 
-    def _key(self, signature: object, codegen: Any) -> str:
-        return cache.digest(_toolchain(), self._name, repr(signature), repr(codegen.magic_tuple()))
+    def _key(self, signature: object, target: Any) -> str:
+        return cache.digest(_toolchain(), self._name, repr(signature), repr(target.magic_tuple()))
 
     def load_overload(self, signature: object, context: Any) -> Any:
         context.refresh()

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opwire_kernels.cpu.compiler import inlined, load_generated
+from opwire_kernels.cpu.compiler import CONVERTS_FLOAT16, inlined, load_generated
 from opwire_kernels.cpu.device import CpuDevice
-from opwire_kernels.cpu.intrinsics import CONVERTS_FLOAT16
 from opwire_kernels.cpu.streaming import STAGE_BYTES, should_stream
 from opwire_kernels.device import Array
 from opwire_kernels.fusion.evaluate import run_fusion

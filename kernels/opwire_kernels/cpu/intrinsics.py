@@ -1,18 +1,11 @@
 """Single LLVM operations that numba has no spelling for."""
 
-import platform
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
-
-# Without the instructions, LLVM calls a float16 helper that the process may not have.
-# NUMBA_CPU_NAME can take them away on a processor that has them.
-_, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-CONVERTS_FLOAT16 = platform.machine() in ("aarch64", "arm64") or "+f16c" in _FEATURES.split(",")
 
 _SAME_WIDTH = {
     types.float32: types.int32,
