@@ -160,17 +160,6 @@ def test_progress(client):
     assert events == [(way, n, 2_800_000) for way in ("upload", "download") for n in done]
 
 
-@pytest.mark.parametrize("failing", ["upload", "download"])
-def test_an_error_in_the_progress_callback_reaches_the_caller(client, failing):
-    def progress(direction, *_):
-        if direction == failing:
-            raise KeyError(direction)
-
-    with pytest.raises(KeyError, match=failing):
-        client.execute("abs", [np.zeros(700_000)], progress=progress)
-    assert client.execute("abs", [-1]) == [1]
-
-
 def test_a_finished_call_lets_go_of_its_tensors_without_the_collector(client):
     gc.disable()
     try:

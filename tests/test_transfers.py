@@ -160,14 +160,16 @@ def test_a_results_memory_is_reused_only_when_no_view_of_it_is_left(either):
     wait_until(lambda: either.status() and not either._transport._buffers.spare)
 
 
+@pytest.mark.parametrize("error", [KeyError, BrokenPipeError])
 @pytest.mark.parametrize("direction", ["upload", "download"])
-def test_a_callbacks_connection_error_is_not_taken_for_the_servers(either, direction):
-    def print_to_a_closed_pipe(way, *_):
+def test_an_error_in_the_progress_callback_reaches_the_caller(either, direction, error):
+    def fail(way, *_):
         if way == direction:
-            raise BrokenPipeError(way)
+            raise error(way)
 
-    with pytest.raises(BrokenPipeError, match=direction):
-        assert_round_trip(either, 6 * MIB, progress=print_to_a_closed_pipe)
+    with pytest.raises(error, match=direction):
+        assert_round_trip(either, 6 * MIB, progress=fail)
+    assert either.execute("abs", [-1]) == [1]
 
 
 def test_a_worker_at_rest_gives_back_the_memory_of_deleted_arrays(either):
