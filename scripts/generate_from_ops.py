@@ -48,9 +48,9 @@ is one or more, and an attribute with no default is required. A list attribute n
 `shape` also takes a lone integer. [Decomposition](graphs.md#decomposition) leaves only the
 primitives, and [Gradients](gradients.md) lists the ops that have none.
 
-- The dtypes are `float16`, `bfloat16`, `float32`, `float64`, `uint8`, `int8`, `int16`, `int32`,
-  `int64` and `bool`. Nothing is promoted: inputs that carry data share one dtype unless the op
-  says otherwise, and the output has it.
+- The dtypes are `float16`, `bfloat16`, `float32`, `float64`, `complex64`, `complex128`, signed and
+  unsigned integers of 8, 16, 32 and 64 bits, and `bool`. Nothing is promoted: inputs that carry
+  data share one dtype unless the op says otherwise, and the output has it.
 - `float16` and `bfloat16` are computed in `float32` and rounded once, to nearest even.
 - Rank 0 and dims of size 0 are legal unless the op says otherwise. Negative axes count from the
   end. Broadcasting is NumPy's. Ops never change their inputs.

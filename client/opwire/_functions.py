@@ -8,13 +8,20 @@ from opwire._array import Array, call
 
 __all__ = [
     "abs",
+    "acos",
+    "acosh",
     "add",
     "all",
     "any",
     "argmax",
     "argmin",
     "argsort",
+    "asin",
+    "asinh",
     "astype",
+    "atan",
+    "atan2",
+    "atanh",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -23,25 +30,42 @@ __all__ = [
     "bitwise_xor",
     "broadcast_to",
     "ceil",
+    "cholesky",
+    "complex",
     "concat",
+    "conj",
+    "copysign",
     "cos",
+    "cosh",
+    "cumulative_prod",
     "cumulative_sum",
+    "det",
+    "diagonal",
     "divide",
+    "eig",
+    "eigh",
     "elu",
     "equal",
     "exp",
     "expand_as",
     "expand_dims",
     "expm1",
+    "fftn",
     "flip",
     "floor",
     "floor_divide",
     "greater",
     "greater_equal",
     "group_norm",
+    "hypot",
+    "ifftn",
+    "imag",
     "instance_norm",
+    "inv",
+    "irfftn",
     "isclose",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "kron",
@@ -51,9 +75,12 @@ __all__ = [
     "less",
     "less_equal",
     "log",
+    "log10",
     "log1p",
+    "log2",
     "log_loss",
     "log_softmax",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -69,6 +96,7 @@ __all__ = [
     "multiply",
     "mv",
     "negative",
+    "nextafter",
     "not_equal",
     "one_hot",
     "pad",
@@ -76,10 +104,18 @@ __all__ = [
     "pow",
     "prod",
     "put_along_axis",
+    "qr",
+    "random_integers",
+    "random_normal",
+    "random_uniform",
+    "real",
     "reduce_as",
     "relu",
     "remainder",
+    "repeat_indices",
     "reshape",
+    "rfftn",
+    "roll",
     "round",
     "searchsorted",
     "sequence_mask",
@@ -89,10 +125,14 @@ __all__ = [
     "sigmoid",
     "sigmoid_cross_entropy_with_logits",
     "sign",
+    "signbit",
     "sin",
+    "sinh",
     "slice",
     "slice_scatter",
+    "slogdet",
     "softmax",
+    "solve",
     "sort",
     "split",
     "split_with_num",
@@ -104,18 +144,24 @@ __all__ = [
     "stop_gradient",
     "subtract",
     "sum",
+    "svd",
     "swiglu",
     "swish",
     "take",
     "take_along_axis",
+    "tan",
     "tanh",
     "tile",
     "topk",
     "trace",
+    "tril",
+    "triu",
+    "trunc",
     "unbind",
     "unique",
     "unique_consecutive",
     "unpool3d",
+    "var",
     "viterbi_decode",
     "warpctc",
     "warprnnt",
@@ -131,9 +177,33 @@ def abs(x: ArrayLike) -> Array:
         x (any but bool): The operand.
 
     Returns:
-        out: Has the shape and dtype of `x`.
+        out: Has the shape of `x`, and its dtype, or that of its parts.
     """
     return call("abs", x)[0]
+
+
+def acos(x: ArrayLike) -> Array:
+    """The inverse cosine of `x`, in radians.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("acos", x)[0]
+
+
+def acosh(x: ArrayLike) -> Array:
+    """The inverse hyperbolic cosine of `x`.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("acosh", x)[0]
 
 
 def add(x: ArrayLike, y: ArrayLike) -> Array:
@@ -187,7 +257,7 @@ def argmax(x: ArrayLike, *, axis: int | None = None, keepdim: bool = False) -> A
     Ties go to the lower index. NaN beats every number. An empty axis is an error.
 
     Args:
-        x (any but bool): The tensor to search.
+        x (any float or integer): The tensor to search.
         axis: The axis to search. By default, `x` is flattened.
         keepdim: Keep the reduced axes, with size 1.
 
@@ -203,7 +273,7 @@ def argmin(x: ArrayLike, *, axis: int | None = None, keepdim: bool = False) -> A
     Ties go to the lower index. NaN beats every number. An empty axis is an error.
 
     Args:
-        x (any but bool): The tensor to search.
+        x (any float or integer): The tensor to search.
         axis: The axis to search. By default, `x` is flattened.
         keepdim: Keep the reduced axes, with size 1.
 
@@ -219,7 +289,7 @@ def argsort(x: ArrayLike, *, axis: int = -1, descending: bool = False) -> Array:
     Ties keep their order, the two zeros tie, and NaN ranks above +inf.
 
     Args:
-        x (any but bool): The tensor to sort.
+        x (any float or integer): The tensor to sort.
         axis: The axis to sort along.
         descending: Put the greatest first.
 
@@ -229,11 +299,36 @@ def argsort(x: ArrayLike, *, axis: int = -1, descending: bool = False) -> Array:
     return call("argsort", x, axis=axis, descending=descending)[0]
 
 
+def asin(x: ArrayLike) -> Array:
+    """The inverse sine of `x`, in radians.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("asin", x)[0]
+
+
+def asinh(x: ArrayLike) -> Array:
+    """The inverse hyperbolic sine of `x`.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("asinh", x)[0]
+
+
 def astype(x: ArrayLike, *, dtype: DTypeLike) -> Array:
     """`x` converted to another dtype.
 
     A float becomes an integer by truncation toward zero. Beyond the integer's range it
-    saturates, and NaN gives 0. An integer that does not fit a narrower one wraps around.
+    saturates, and NaN gives 0. An integer that does not fit a narrower one wraps around. A
+    complex number loses its imaginary part, except to bool.
 
     Args:
         x (any): The tensor to convert.
@@ -245,12 +340,49 @@ def astype(x: ArrayLike, *, dtype: DTypeLike) -> Array:
     return call("astype", x, dtype=dtype)[0]
 
 
+def atan(x: ArrayLike) -> Array:
+    """The inverse tangent of `x`, in radians.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("atan", x)[0]
+
+
+def atan2(x: ArrayLike, y: ArrayLike) -> Array:
+    """The angle, in radians, whose tangent is `x / y`, in its quadrant.
+
+    Args:
+        x (any float): The left operand.
+        y (any float): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("atan2", x, y)[0]
+
+
+def atanh(x: ArrayLike) -> Array:
+    """The inverse hyperbolic tangent of `x`.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("atanh", x)[0]
+
+
 def bitwise_and(x: ArrayLike, y: ArrayLike) -> Array:
     """`x & y`.
 
     Args:
-        x (uint8, int8, int16, int32, int64, bool): The left operand.
-        y (uint8, int8, int16, int32, int64, bool): The right operand.
+        x (any integer or bool): The left operand.
+        y (any integer or bool): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
@@ -262,7 +394,7 @@ def bitwise_invert(x: ArrayLike) -> Array:
     """`~x`.
 
     Args:
-        x (uint8, int8, int16, int32, int64): The operand.
+        x (any integer): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
@@ -274,8 +406,8 @@ def bitwise_left_shift(x: ArrayLike, y: ArrayLike) -> Array:
     """`x << y`. A count out of range gives 0.
 
     Args:
-        x (uint8, int8, int16, int32, int64): The left operand.
-        y (uint8, int8, int16, int32, int64): The right operand.
+        x (any integer): The left operand.
+        y (any integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
@@ -287,8 +419,8 @@ def bitwise_or(x: ArrayLike, y: ArrayLike) -> Array:
     """The bits that are set in `x` or `y`.
 
     Args:
-        x (uint8, int8, int16, int32, int64, bool): The left operand.
-        y (uint8, int8, int16, int32, int64, bool): The right operand.
+        x (any integer or bool): The left operand.
+        y (any integer or bool): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
@@ -300,8 +432,8 @@ def bitwise_right_shift(x: ArrayLike, y: ArrayLike) -> Array:
     """`x >> y`. A count out of range leaves only the sign.
 
     Args:
-        x (uint8, int8, int16, int32, int64): The left operand.
-        y (uint8, int8, int16, int32, int64): The right operand.
+        x (any integer): The left operand.
+        y (any integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
@@ -313,8 +445,8 @@ def bitwise_xor(x: ArrayLike, y: ArrayLike) -> Array:
     """`x ^ y`.
 
     Args:
-        x (uint8, int8, int16, int32, int64, bool): The left operand.
-        y (uint8, int8, int16, int32, int64, bool): The right operand.
+        x (any integer or bool): The left operand.
+        y (any integer or bool): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
@@ -349,6 +481,33 @@ def ceil(x: ArrayLike) -> Array:
     return call("ceil", x)[0]
 
 
+def cholesky(x: ArrayLike) -> Array:
+    """The lower triangular `L` for which `L @ conj(L).mT` is `x`.
+
+    Only the lower triangle of `x` is read. A matrix that is not positive definite is an error.
+
+    Args:
+        x (float32, float64, complex64, complex128): `[..., N, N]`.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("cholesky", x)[0]
+
+
+def complex(real: ArrayLike, imag: ArrayLike) -> Array:
+    """The complex numbers with these parts.
+
+    Args:
+        real (float32, float64): The real parts.
+        imag (float32, float64): The imaginary parts.
+
+    Returns:
+        out: Has the broadcast shape, and twice the width.
+    """
+    return call("complex", real, imag)[0]
+
+
 def concat(*x: ArrayLike | Sequence[ArrayLike], axis: int = 0) -> Array:
     """Tensors joined along an existing axis.
 
@@ -362,34 +521,20 @@ def concat(*x: ArrayLike | Sequence[ArrayLike], axis: int = 0) -> Array:
     return call("concat", *x, axis=axis)[0]
 
 
-def cos(x: ArrayLike) -> Array:
-    """The cosine of `x`, in radians.
+def conj(x: ArrayLike) -> Array:
+    """The complex conjugate of `x`.
 
     Args:
-        x (any float): The operand.
+        x (complex64, complex128): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
     """
-    return call("cos", x)[0]
+    return call("conj", x)[0]
 
 
-def cumulative_sum(x: ArrayLike, *, axis: int = -1, dtype: DTypeLike | None = None) -> Array:
-    """The running sums of `x` along an axis.
-
-    Args:
-        x (any): The terms.
-        axis: The axis to run along.
-        dtype: Elements are cast to this first. By default floats keep theirs, and others use int64.
-
-    Returns:
-        out: Has the shape of `x`.
-    """
-    return call("cumulative_sum", x, axis=axis, dtype=dtype)[0]
-
-
-def divide(x: ArrayLike, y: ArrayLike) -> Array:
-    """`x / y`.
+def copysign(x: ArrayLike, y: ArrayLike) -> Array:
+    """The magnitude of `x` with the sign bit of `y`.
 
     Args:
         x (any float): The left operand.
@@ -398,7 +543,133 @@ def divide(x: ArrayLike, y: ArrayLike) -> Array:
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
     """
+    return call("copysign", x, y)[0]
+
+
+def cos(x: ArrayLike) -> Array:
+    """The cosine of `x`, in radians.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("cos", x)[0]
+
+
+def cosh(x: ArrayLike) -> Array:
+    """The hyperbolic cosine of `x`.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("cosh", x)[0]
+
+
+def cumulative_prod(x: ArrayLike, *, axis: int = -1, dtype: DTypeLike | None = None) -> Array:
+    """The running products of `x` along an axis.
+
+    Args:
+        x (any): The factors.
+        axis: The axis to run along.
+        dtype: Elements are cast to this first. By default bools and narrower integers use int64.
+
+    Returns:
+        out: Has the shape of `x`.
+    """
+    return call("cumulative_prod", x, axis=axis, dtype=dtype)[0]
+
+
+def cumulative_sum(x: ArrayLike, *, axis: int = -1, dtype: DTypeLike | None = None) -> Array:
+    """The running sums of `x` along an axis.
+
+    Args:
+        x (any): The terms.
+        axis: The axis to run along.
+        dtype: Elements are cast to this first. By default bools and narrower integers use int64.
+
+    Returns:
+        out: Has the shape of `x`.
+    """
+    return call("cumulative_sum", x, axis=axis, dtype=dtype)[0]
+
+
+def det(x: ArrayLike) -> Array:
+    """The determinant of each matrix.
+
+    Args:
+        x (float32, float64, complex64, complex128): `[..., N, N]`.
+
+    Returns:
+        out: Has the batch dims.
+    """
+    return call("det", x)[0]
+
+
+def diagonal(x: ArrayLike, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    """The cells whose `axis2` index is their `axis1` index plus `offset`.
+
+    An offset off the matrix gives none.
+
+    Args:
+        x (any): Has at least two dims.
+        offset: How far above the main diagonal.
+        axis1: The axis of the rows.
+        axis2: The axis of the columns.
+
+    Returns:
+        out: Has the other dims, and then the length of the diagonal.
+    """
+    return call("diagonal", x, offset=offset, axis1=axis1, axis2=axis2)[0]
+
+
+def divide(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x / y`.
+
+    Args:
+        x (any float or complex): The left operand.
+        y (any float or complex): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
     return call("divide", x, y)[0]
+
+
+def eig(x: ArrayLike) -> tuple[Array, Array]:
+    """The eigenvalues and right eigenvectors of square matrices.
+
+    An element that is not finite is an error.
+
+    Args:
+        x (float32, float64, complex64, complex128): `[..., N, N]`.
+
+    Returns:
+        eigenvalues: `[..., N]`, complex and in no particular order.
+        eigenvectors: `[..., N, N]`, complex, with one of length 1 in each column.
+    """
+    eigenvalues, eigenvectors = call("eig", x)
+    return eigenvalues, eigenvectors
+
+
+def eigh(x: ArrayLike) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of Hermitian matrices.
+
+    Only the lower triangle of `x` is read. An element that is not finite is an error.
+
+    Args:
+        x (float32, float64, complex64, complex128): `[..., N, N]`.
+
+    Returns:
+        eigenvalues: `[..., N]`, real and ascending.
+        eigenvectors: `[..., N, N]`, one in each column.
+    """
+    eigenvalues, eigenvectors = call("eigh", x)
+    return eigenvalues, eigenvectors
 
 
 def elu(x: ArrayLike, *, alpha: float = 1.0) -> Array:
@@ -431,7 +702,7 @@ def exp(x: ArrayLike) -> Array:
     """`e` to the power `x`.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
@@ -471,12 +742,35 @@ def expm1(x: ArrayLike) -> Array:
     """`exp(x) - 1`, accurate for small `x`.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
     """
     return call("expm1", x)[0]
+
+
+def fftn(
+    x: ArrayLike,
+    *,
+    s: Sequence[int] | None = None,
+    axes: Sequence[int] = (-1,),
+    norm: str = "backward",
+) -> Array:
+    """The discrete Fourier transform over some axes.
+
+    Each axis of `x` is cut, or padded with zeros, to what `s` calls for. By default it keeps its length.
+
+    Args:
+        x (complex64, complex128): The tensor to transform.
+        s: The length of the signal on each of `axes`.
+        axes: The axes to transform. At least one.
+        norm: Which direction divides by the length. With `ortho`, both divide by its root.
+
+    Returns:
+        out: Complex.
+    """
+    return call("fftn", x, s=s, axes=axes, norm=norm)[0]
 
 
 def flip(x: ArrayLike, *, axis: int | Sequence[int] = ()) -> Array:
@@ -508,8 +802,8 @@ def floor_divide(x: ArrayLike, y: ArrayLike) -> Array:
     """`x // y`. An integer divided by 0 gives 0.
 
     Args:
-        x (any but bool): The left operand.
-        y (any but bool): The right operand.
+        x (any float or integer): The left operand.
+        y (any float or integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
@@ -521,8 +815,8 @@ def greater(x: ArrayLike, y: ArrayLike) -> Array:
     """`x > y`.
 
     Args:
-        x (any but bool): The left operand.
-        y (any but bool): The right operand.
+        x (any float or integer): The left operand.
+        y (any float or integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype bool.
@@ -534,8 +828,8 @@ def greater_equal(x: ArrayLike, y: ArrayLike) -> Array:
     """`x >= y`.
 
     Args:
-        x (any but bool): The left operand.
-        y (any but bool): The right operand.
+        x (any float or integer): The left operand.
+        y (any float or integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype bool.
@@ -572,6 +866,54 @@ def group_norm(
     )[0]
 
 
+def hypot(x: ArrayLike, y: ArrayLike) -> Array:
+    """`sqrt(x * x + y * y)`, computed without overflow.
+
+    Args:
+        x (any float): The left operand.
+        y (any float): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("hypot", x, y)[0]
+
+
+def ifftn(
+    x: ArrayLike,
+    *,
+    s: Sequence[int] | None = None,
+    axes: Sequence[int] = (-1,),
+    norm: str = "backward",
+) -> Array:
+    """The inverse of `fftn`.
+
+    Each axis of `x` is cut, or padded with zeros, to what `s` calls for. By default it keeps its length.
+
+    Args:
+        x (complex64, complex128): The tensor to transform.
+        s: The length of the signal on each of `axes`.
+        axes: The axes to transform. At least one.
+        norm: Which direction divides by the length. With `ortho`, both divide by its root.
+
+    Returns:
+        out: Complex.
+    """
+    return call("ifftn", x, s=s, axes=axes, norm=norm)[0]
+
+
+def imag(x: ArrayLike) -> Array:
+    """The imaginary part of `x`.
+
+    Args:
+        x (complex64, complex128): The operand.
+
+    Returns:
+        out: Has the shape of `x`, and its dtype, or that of its parts.
+    """
+    return call("imag", x)[0]
+
+
 def instance_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -593,6 +935,43 @@ def instance_norm(
         out: Has the shape and dtype of `x`.
     """
     return call("instance_norm", x, scale, bias, epsilon=epsilon)[0]
+
+
+def inv(x: ArrayLike) -> Array:
+    """The inverse of each matrix.
+
+    A singular one is an error.
+
+    Args:
+        x (float32, float64, complex64, complex128): `[..., N, N]`.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("inv", x)[0]
+
+
+def irfftn(
+    x: ArrayLike,
+    *,
+    s: Sequence[int] | None = None,
+    axes: Sequence[int] = (-1,),
+    norm: str = "backward",
+) -> Array:
+    """The inverse of `rfftn`.
+
+    Each axis of `x` is cut, or padded with zeros, to what `s` calls for. By default, `m` frequencies on the last of `axes` give a length of `2 * (m - 1)`.
+
+    Args:
+        x (complex64, complex128): The tensor to transform.
+        s: The length of the signal on each of `axes`.
+        axes: The axes to transform. At least one.
+        norm: Which direction divides by the length. With `ortho`, both divide by its root.
+
+    Returns:
+        out: Real.
+    """
+    return call("irfftn", x, s=s, axes=axes, norm=norm)[0]
 
 
 def isclose(
@@ -619,7 +998,7 @@ def isfinite(x: ArrayLike) -> Array:
     """Whether `x` is neither infinite nor NaN.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape of `x`, and dtype bool.
@@ -627,11 +1006,24 @@ def isfinite(x: ArrayLike) -> Array:
     return call("isfinite", x)[0]
 
 
+def isin(x: ArrayLike, items: ArrayLike) -> Array:
+    """Whether each element of `x` equals any element of `items`. NaN equals nothing.
+
+    Args:
+        x (any): What to look for.
+        items (any): Of any shape.
+
+    Returns:
+        out: bool, with the shape of `x`.
+    """
+    return call("isin", x, items)[0]
+
+
 def isinf(x: ArrayLike) -> Array:
     """Whether `x` is infinite.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape of `x`, and dtype bool.
@@ -643,7 +1035,7 @@ def isnan(x: ArrayLike) -> Array:
     """Whether `x` is NaN.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape of `x`, and dtype bool.
@@ -726,8 +1118,8 @@ def less(x: ArrayLike, y: ArrayLike) -> Array:
     """`x < y`.
 
     Args:
-        x (any but bool): The left operand.
-        y (any but bool): The right operand.
+        x (any float or integer): The left operand.
+        y (any float or integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype bool.
@@ -739,8 +1131,8 @@ def less_equal(x: ArrayLike, y: ArrayLike) -> Array:
     """`x <= y`.
 
     Args:
-        x (any but bool): The left operand.
-        y (any but bool): The right operand.
+        x (any float or integer): The left operand.
+        y (any float or integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype bool.
@@ -752,7 +1144,7 @@ def log(x: ArrayLike) -> Array:
     """The natural logarithm of `x`.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
@@ -760,16 +1152,40 @@ def log(x: ArrayLike) -> Array:
     return call("log", x)[0]
 
 
+def log10(x: ArrayLike) -> Array:
+    """The logarithm of `x` to base 10.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("log10", x)[0]
+
+
 def log1p(x: ArrayLike) -> Array:
     """`log(1 + x)`, accurate for small `x`.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
     """
     return call("log1p", x)[0]
+
+
+def log2(x: ArrayLike) -> Array:
+    """The logarithm of `x` to base 2.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("log2", x)[0]
 
 
 def log_loss(input: ArrayLike, label: ArrayLike, *, epsilon: float = 0.0001) -> Array:
@@ -801,6 +1217,19 @@ def log_softmax(x: ArrayLike, *, axis: int = -1) -> Array:
         out: Has the shape and dtype of `x`.
     """
     return call("log_softmax", x, axis=axis)[0]
+
+
+def logaddexp(x: ArrayLike, y: ArrayLike) -> Array:
+    """`log(exp(x) + exp(y))`, computed without overflow.
+
+    Args:
+        x (any float): The left operand.
+        y (any float): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("logaddexp", x, y)[0]
 
 
 def logical_and(x: ArrayLike, y: ArrayLike) -> Array:
@@ -879,8 +1308,8 @@ def matmul(
     0 gives zeros. Products are summed in the dtype of the inputs, or float32 for half types.
 
     Args:
-        x (any float, int32, int64): The left factor.
-        y (any float, int32, int64): The right factor.
+        x (any but bool): The left factor.
+        y (any but bool): The right factor.
         transpose_x: Swap the last two axes of `x`, if it has two.
         transpose_y: Swap the last two axes of `y`, if it has two.
 
@@ -902,7 +1331,7 @@ def max(
     NaN propagates. Reducing a dim of 0 is an error. A rank-0 `x` accepts axis 0 or -1.
 
     Args:
-        x (any float, int32, int64): The tensor to reduce.
+        x (any float or integer): The tensor to reduce.
         axis: The axes to reduce. Empty means all.
         keepdim: Keep the reduced axes, with size 1.
         initial: One more element, which lets a reduced dim be 0.
@@ -917,8 +1346,8 @@ def maximum(x: ArrayLike, y: ArrayLike) -> Array:
     """The larger of `x` and `y`, or NaN if either is.
 
     Args:
-        x (any but bool): The left operand.
-        y (any but bool): The right operand.
+        x (any float or integer): The left operand.
+        y (any float or integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
@@ -932,7 +1361,7 @@ def mean(x: ArrayLike, *, axis: int | Sequence[int] = (), keepdim: bool = False)
     An empty mean is NaN. A rank-0 `x` accepts axis 0 or -1.
 
     Args:
-        x (any float): The tensor to reduce.
+        x (any float or complex): The tensor to reduce.
         axis: The axes to reduce. Empty means all.
         keepdim: Keep the reduced axes, with size 1.
 
@@ -966,7 +1395,7 @@ def min(
     NaN propagates. Reducing a dim of 0 is an error. A rank-0 `x` accepts axis 0 or -1.
 
     Args:
-        x (any float, int32, int64): The tensor to reduce.
+        x (any float or integer): The tensor to reduce.
         axis: The axes to reduce. Empty means all.
         keepdim: Keep the reduced axes, with size 1.
         initial: One more element, which lets a reduced dim be 0.
@@ -981,8 +1410,8 @@ def minimum(x: ArrayLike, y: ArrayLike) -> Array:
     """The smaller of `x` and `y`, or NaN if either is.
 
     Args:
-        x (any but bool): The left operand.
-        y (any but bool): The right operand.
+        x (any float or integer): The left operand.
+        y (any float or integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
@@ -1026,6 +1455,19 @@ def negative(x: ArrayLike) -> Array:
         out: Has the shape and dtype of `x`.
     """
     return call("negative", x)[0]
+
+
+def nextafter(x: ArrayLike, y: ArrayLike) -> Array:
+    """The float next to `x` in the direction of `y`.
+
+    Args:
+        x (float32, float64): The left operand.
+        y (float32, float64): The right operand.
+
+    Returns:
+        out: Has the broadcast shape, and dtype as `x`.
+    """
+    return call("nextafter", x, y)[0]
 
 
 def not_equal(x: ArrayLike, y: ArrayLike) -> Array:
@@ -1114,7 +1556,7 @@ def prod(
     Args:
         x (any): The tensor to reduce.
         axis: The axes to reduce. Empty means all.
-        dtype: Elements are cast to this first. By default floats keep theirs, and others use int64.
+        dtype: Elements are cast to this first. By default bools and narrower integers use int64.
         keepdim: Keep the reduced axes, with size 1.
 
     Returns:
@@ -1146,6 +1588,85 @@ def put_along_axis(
     return call("put_along_axis", arr, indices, values, axis=axis, reduce=reduce)[0]
 
 
+def qr(x: ArrayLike, *, mode: str = "reduced") -> tuple[Array, Array]:
+    """Each matrix as `q @ r`, where `q` has orthonormal columns and `r` is upper triangular.
+
+    Args:
+        x (float32, float64, complex64, complex128): `[..., M, N]`. `K` is the lesser of `M` and
+            `N`.
+        mode: `complete` makes `K` equal `M`.
+
+    Returns:
+        q: `[..., M, K]`.
+        r: `[..., K, N]`.
+    """
+    q, r = call("qr", x, mode=mode)
+    return q, r
+
+
+def random_integers(
+    seed: ArrayLike, low: ArrayLike, high: ArrayLike, *, shape: int | Sequence[int]
+) -> Array:
+    """Random integers, evenly spread from `low` to `high`, both included.
+
+    The range wraps around where `high` is below `low`.
+
+    Args:
+        seed (any integer): Has rank 0. Equal seeds give equal results.
+        low (any integer): The least. It stretches to `shape`.
+        high (any integer): The greatest. It stretches to `shape`.
+        shape: The shape of the result.
+
+    Returns:
+        out: The sample, with the dtype of the bounds.
+    """
+    return call("random_integers", seed, low, high, shape=shape)[0]
+
+
+def random_normal(
+    seed: ArrayLike, *, shape: int | Sequence[int], dtype: DTypeLike = "float64"
+) -> Array:
+    """Random floats, normal with mean 0 and variance 1.
+
+    Args:
+        seed (any integer): Has rank 0. Equal seeds give equal results.
+        shape: The shape of the result.
+        dtype: The dtype of the result.
+
+    Returns:
+        out: The sample.
+    """
+    return call("random_normal", seed, shape=shape, dtype=dtype)[0]
+
+
+def random_uniform(
+    seed: ArrayLike, *, shape: int | Sequence[int], dtype: DTypeLike = "float64"
+) -> Array:
+    """Random floats, evenly spread over `[0, 1)`.
+
+    Args:
+        seed (any integer): Has rank 0. Equal seeds give equal results.
+        shape: The shape of the result.
+        dtype: The dtype of the result.
+
+    Returns:
+        out: The sample.
+    """
+    return call("random_uniform", seed, shape=shape, dtype=dtype)[0]
+
+
+def real(x: ArrayLike) -> Array:
+    """The real part of `x`.
+
+    Args:
+        x (complex64, complex128): The operand.
+
+    Returns:
+        out: Has the shape of `x`, and its dtype, or that of its parts.
+    """
+    return call("real", x)[0]
+
+
 def reduce_as(x: ArrayLike, target: ArrayLike) -> Array:
     """`x` summed down to the shape of `target`, which must stretch to the shape of `x`.
 
@@ -1175,13 +1696,27 @@ def remainder(x: ArrayLike, y: ArrayLike) -> Array:
     """`x % y`, with the sign of `y`. An integer `x % 0` is 0.
 
     Args:
-        x (any but bool): The left operand.
-        y (any but bool): The right operand.
+        x (any float or integer): The left operand.
+        y (any float or integer): The right operand.
 
     Returns:
         out: Has the broadcast shape, and dtype as `x`.
     """
     return call("remainder", x, y)[0]
+
+
+def repeat_indices(counts: ArrayLike) -> Array:
+    """Each position in `counts`, as many times as it says there.
+
+    `take` with the result repeats the slices of a tensor. A negative count is an error.
+
+    Args:
+        counts (int32, int64): 1-D.
+
+    Returns:
+        out: int64, 1-D and ascending. Its length is the sum of the counts.
+    """
+    return call("repeat_indices", counts)[0]
 
 
 def reshape(
@@ -1202,11 +1737,48 @@ def reshape(
     return call("reshape", x, shape_tensor, shape=shape)[0]
 
 
+def rfftn(
+    x: ArrayLike,
+    *,
+    s: Sequence[int] | None = None,
+    axes: Sequence[int] = (-1,),
+    norm: str = "backward",
+) -> Array:
+    """`fftn` of a real tensor, without the frequencies that mirror others.
+
+    Each axis of `x` is cut, or padded with zeros, to what `s` calls for. By default it keeps its length. A length of `n` on the last of `axes` gives `n // 2 + 1` frequencies.
+
+    Args:
+        x (float32, float64): The tensor to transform.
+        s: The length of the signal on each of `axes`.
+        axes: The axes to transform. At least one.
+        norm: Which direction divides by the length. With `ortho`, both divide by its root.
+
+    Returns:
+        out: Complex.
+    """
+    return call("rfftn", x, s=s, axes=axes, norm=norm)[0]
+
+
+def roll(x: ArrayLike, *, shift: int, axis: int = 0) -> Array:
+    """`x` moved along an axis. What leaves at one end comes back at the other.
+
+    Args:
+        x (any): The tensor to move.
+        shift: How far, toward the end. It may be negative.
+        axis: The axis to move along.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("roll", x, shift=shift, axis=axis)[0]
+
+
 def round(x: ArrayLike) -> Array:
     """`x` rounded to the nearest integer. Ties go to the even one.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
@@ -1225,8 +1797,8 @@ def searchsorted(
     error, and gives some index in `[0, length]`.
 
     Args:
-        sorted_sequence (any float, int32, int64): Ascending along its last axis.
-        values (any float, int32, int64): What to look for.
+        sorted_sequence (any float or integer): Ascending along its last axis.
+        values (any float or integer): What to look for.
         out_int32: Give int32 and not int64.
         right: Count the elements `<=` a value, not those `<` it.
 
@@ -1412,7 +1984,7 @@ def sign(x: ArrayLike) -> Array:
     """-1, 0 or 1. NaN stays NaN.
 
     Args:
-        x (any float, int32, int64): The operand.
+        x (any float or integer): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
@@ -1420,16 +1992,40 @@ def sign(x: ArrayLike) -> Array:
     return call("sign", x)[0]
 
 
-def sin(x: ArrayLike) -> Array:
-    """The sine of `x`, in radians.
+def signbit(x: ArrayLike) -> Array:
+    """Whether the sign bit of `x` is set, as it is in -0.
 
     Args:
         x (any float): The operand.
 
     Returns:
+        out: Has the shape of `x`, and dtype bool.
+    """
+    return call("signbit", x)[0]
+
+
+def sin(x: ArrayLike) -> Array:
+    """The sine of `x`, in radians.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
         out: Has the shape and dtype of `x`.
     """
     return call("sin", x)[0]
+
+
+def sinh(x: ArrayLike) -> Array:
+    """The hyperbolic sine of `x`.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("sinh", x)[0]
 
 
 def slice(
@@ -1483,6 +2079,20 @@ def slice_scatter(
     return call("slice_scatter", x, values, axes=axes, starts=starts, ends=ends, steps=steps)[0]
 
 
+def slogdet(x: ArrayLike) -> tuple[Array, Array]:
+    """The determinant of each matrix, in a form that cannot overflow.
+
+    Args:
+        x (float32, float64, complex64, complex128): `[..., N, N]`.
+
+    Returns:
+        sign: The determinant over its magnitude, or 0 if that is.
+        logabsdet: The logarithm of its magnitude. It is real.
+    """
+    sign, logabsdet = call("slogdet", x)
+    return sign, logabsdet
+
+
 def softmax(x: ArrayLike, *, axis: int = -1) -> Array:
     """`exp(x) / sum(exp(x))` along an axis.
 
@@ -1498,13 +2108,28 @@ def softmax(x: ArrayLike, *, axis: int = -1) -> Array:
     return call("softmax", x, axis=axis)[0]
 
 
+def solve(x: ArrayLike, y: ArrayLike) -> Array:
+    """The solution of `x @ out = y`.
+
+    The batch dims broadcast. A singular `x` is an error.
+
+    Args:
+        x (float32, float64, complex64, complex128): `[..., N, N]`.
+        y (float32, float64, complex64, complex128): `[..., N, K]`.
+
+    Returns:
+        out: `[..., N, K]`.
+    """
+    return call("solve", x, y)[0]
+
+
 def sort(x: ArrayLike, *, axis: int = -1, descending: bool = False) -> Array:
     """`x` sorted along an axis.
 
     Ties keep their order, the two zeros tie, and NaN ranks above +inf.
 
     Args:
-        x (any but bool): The tensor to sort.
+        x (any float or integer): The tensor to sort.
         axis: The axis to sort along.
         descending: Put the greatest first.
 
@@ -1546,7 +2171,7 @@ def sqrt(x: ArrayLike) -> Array:
     """The square root of `x`.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
@@ -1646,13 +2271,32 @@ def sum(
     Args:
         x (any): The tensor to reduce.
         axis: The axes to reduce. Empty means all.
-        dtype: Elements are cast to this first. By default floats keep theirs, and others use int64.
+        dtype: Elements are cast to this first. By default bools and narrower integers use int64.
         keepdim: Keep the reduced axes, with size 1.
 
     Returns:
         out: Has the dims that are not reduced.
     """
     return call("sum", x, axis=axis, dtype=dtype, keepdim=keepdim)[0]
+
+
+def svd(x: ArrayLike, *, full_matrices: bool = False) -> tuple[Array, Array, Array]:
+    """The singular value decomposition of each matrix: `(u * s) @ vh`.
+
+    An element that is not finite is an error.
+
+    Args:
+        x (float32, float64, complex64, complex128): `[..., M, N]`. `K` is the lesser of `M` and
+            `N`.
+        full_matrices: Complete `u` and `vh` to square matrices.
+
+    Returns:
+        u: `[..., M, K]`, with orthonormal columns.
+        s: `[..., K]`, real and descending.
+        vh: `[..., K, N]`, with orthonormal rows.
+    """
+    u, s, vh = call("svd", x, full_matrices=full_matrices)
+    return u, s, vh
 
 
 def swiglu(x: ArrayLike, y: ArrayLike | None = None) -> Array:
@@ -1715,11 +2359,23 @@ def take_along_axis(arr: ArrayLike, indices: ArrayLike, *, axis: int = -1) -> Ar
     return call("take_along_axis", arr, indices, axis=axis)[0]
 
 
+def tan(x: ArrayLike) -> Array:
+    """The tangent of `x`, in radians.
+
+    Args:
+        x (any float or complex): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("tan", x)[0]
+
+
 def tanh(x: ArrayLike) -> Array:
     """The hyperbolic tangent of `x`.
 
     Args:
-        x (any float): The operand.
+        x (any float or complex): The operand.
 
     Returns:
         out: Has the shape and dtype of `x`.
@@ -1783,6 +2439,44 @@ def trace(x: ArrayLike, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> A
     return call("trace", x, offset=offset, axis1=axis1, axis2=axis2)[0]
 
 
+def tril(x: ArrayLike, *, offset: int = 0) -> Array:
+    """`x` with zeros above a diagonal of its last two axes.
+
+    Args:
+        x (any): Has at least two dims.
+        offset: How far above the main diagonal.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("tril", x, offset=offset)[0]
+
+
+def triu(x: ArrayLike, *, offset: int = 0) -> Array:
+    """`x` with zeros below a diagonal of its last two axes.
+
+    Args:
+        x (any): Has at least two dims.
+        offset: How far above the main diagonal.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("triu", x, offset=offset)[0]
+
+
+def trunc(x: ArrayLike) -> Array:
+    """`x` rounded toward zero.
+
+    Args:
+        x (any float): The operand.
+
+    Returns:
+        out: Has the shape and dtype of `x`.
+    """
+    return call("trunc", x)[0]
+
+
 def unbind(input: ArrayLike, *, axis: int = 0) -> tuple[Array, ...]:
     """The slices of `input` along an axis, each without that axis.
 
@@ -1803,11 +2497,12 @@ def unique(
 ) -> tuple[Array, Array, Array, Array]:
     """The distinct items of `x`, in ascending order.
 
-    Slices are compared lexicographically. The two zeros are one item, shown as the earlier.
+    Slices, and the parts of complex numbers, are compared lexicographically.
+    The two zeros are one item, shown as the earlier.
     NaN equals nothing and sorts last, so each NaN, and each slice that has one, is its own item.
 
     Args:
-        x (any float, int32, int64): The items.
+        x (any): The items.
         axis: The items are the slices along this axis, or else all the elements.
         dtype: The dtype of the positions and counts.
 
@@ -1829,7 +2524,7 @@ def unique_consecutive(
     Items and equality are those of `unique`, but nothing is sorted.
 
     Args:
-        x (any float, int32, int64): The items.
+        x (any): The items.
         axis: The items are the slices along this axis, or else all the elements.
         dtype: The dtype of the positions and counts.
 
@@ -1883,6 +2578,25 @@ def unpool3d(
         output_size=output_size,
         data_format=data_format,
     )[0]
+
+
+def var(
+    x: ArrayLike, *, axis: int | Sequence[int] = (), correction: float = 0, keepdim: bool = False
+) -> Array:
+    """The variance of `x` over some axes, or all of them.
+
+    It is NaN unless there are more elements than `correction`. A rank-0 `x` accepts axis 0 or -1.
+
+    Args:
+        x (any float): The tensor to reduce.
+        axis: The axes to reduce. Empty means all.
+        correction: Taken from the count that divides.
+        keepdim: Keep the reduced axes, with size 1.
+
+    Returns:
+        out: Has the dims that are not reduced.
+    """
+    return call("var", x, axis=axis, correction=correction, keepdim=keepdim)[0]
 
 
 def viterbi_decode(

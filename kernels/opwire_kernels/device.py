@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -101,6 +102,14 @@ class Device(ABC):
         """A C-contiguous array of this device's, on the host."""
         return np.asarray(array)
 
+    def scratch(self, size: int) -> AbstractContextManager[None]:
+        """Charges `size` bytes that a library takes from the host, out of the allocator's sight."""
+        return nullcontext()
+
+    def checking_matrices(self) -> AbstractContextManager[None]:
+        """In it, ``xp.linalg`` raises NumPy's LinAlgError where a factorization fails."""
+        return nullcontext()
+
     def synchronize(self) -> None:
         """Wait until the work that was started is done."""
         return
@@ -115,8 +124,8 @@ def dtype_of(array: Array) -> str:
 
 
 def bits_of(array: Array) -> Array:
-    """`array` as integers of the same width, so that one kernel moves every dtype."""
+    """`array` as the one dtype of its width that kernels move: an integer, if one is that wide."""
     return array.view(_BITS[array.dtype.itemsize])
 
 
-_BITS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64}
+_BITS = {1: np.uint8, 2: np.int16, 4: np.int32, 8: np.int64, 16: np.complex128}

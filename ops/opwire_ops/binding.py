@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opwire_ops.attributes import Attrs, symbols_in
-from opwire_ops.errors import InvalidArgument, ShapeError
+from opwire_ops.errors import BadDtype, InvalidArgument, ShapeError
 from opwire_ops.graph import Graph, Size
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, Expr, substitute
@@ -18,7 +18,7 @@ def bind_symbols(graph: Graph, given: Sequence[Spec | None]) -> dict[str, int]:
     present = [(*named, actual) for named, actual in zip(graph.inputs.items(), given) if actual]
     for name, declared, actual in present:
         if declared.dtype != actual.dtype:
-            raise InvalidArgument(f"input {name} must be {declared}, not {actual}.", "BAD_DTYPE")
+            raise BadDtype(f"input {name} must be {declared}, not {actual}.")
         if declared.dims is not None and declared.rank != actual.rank:
             raise ShapeError(f"input {name} must be {declared}, not {actual}.")
         for dim, size in zip(declared.dims or (), actual.sizes):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from opwire_ops.errors import InvalidArgument, quote
+from opwire_ops.errors import BadDtype, quote
 
 Scalar: TypeAlias = bool | int | float
 HostArray: TypeAlias = NDArray[Any]
@@ -17,20 +17,20 @@ BOOL = ("bool",)
 HALF = ("float16", "bfloat16")
 WIDE = ("float32", "float64")
 FLOAT = HALF + WIDE
+COMPLEX = ("complex64", "complex128")
+INEXACT = FLOAT + COMPLEX
 INDEX = ("int32", "int64")
-INTEGER = ("uint8", "int8", "int16", *INDEX)
-REAL = FLOAT + INDEX
-NUMBER = FLOAT + INTEGER
-ANY = NUMBER + BOOL
+SIGNED = ("int8", "int16", *INDEX)
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+INTEGER = UNSIGNED + SIGNED
+REAL = FLOAT + INDEX  # What most of Paddle's ops take.
+NUMBER = FLOAT + INTEGER  # These have an order.
+NUMERIC = NUMBER + COMPLEX
+ANY = NUMERIC + BOOL
 
 UNKNOWN = "unknown"
 # Bits per element. Shape inference describes tensors of these dtypes, but no op takes them.
 FOREIGN_BITS = {
-    "uint16": 16,
-    "uint32": 32,
-    "uint64": 64,
-    "complex64": 64,
-    "complex128": 128,
     **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 8),
     "float8_e8m0fnu": 8,
     "float6_e2m3fn": 6,
@@ -69,9 +69,7 @@ def name_of(dtype: Any) -> str:
         with suppress(TypeError):
             name = np.dtype(dtype).name
     if not isinstance(name, str) or name not in ANY:
-        raise InvalidArgument(
-            f"dtype {quote(str(dtype))} is not supported. Use one of {', '.join(ANY)}.", "BAD_DTYPE"
-        )
+        raise BadDtype(f"dtype {quote(str(dtype))} is not supported. Use one of {', '.join(ANY)}.")
     return name
 
 
@@ -87,13 +85,30 @@ def compute_type(dtype: str) -> str:
     return "float32" if dtype in HALF else dtype
 
 
-def fits(value: Scalar, dtype: str) -> bool:
+def real_type(dtype: str) -> str:
+    """The dtype of the parts of a complex one. Any other is itself."""
+    return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+
+
+def complex_type(dtype: str) -> str:
+    """The narrowest complex dtype that holds a float or complex one."""
+    return "complex128" if dtype in ("float64", "complex128") else "complex64"
+
+
+def total_type(dtype: str) -> str:
+    """The dtype in which sums and products of `dtype` are kept."""
+    return "complex128" if dtype in COMPLEX else "float64" if dtype in FLOAT else "int64"
+
+
+def fits(value: Any, dtype: str) -> bool:
     """Whether `value`, truncated toward zero, can be stored. Floats overflow to infinity."""
+    if type(value) is complex:
+        return dtype in COMPLEX
     limits = _LIMITS.get(dtype)
     return limits is None or limits[0] - 1 < value < limits[1] + 1
 
 
-def store(values: Sequence[Scalar], dtype: str) -> HostArray:
+def store(values: Sequence[Any], dtype: str) -> HostArray:
     """Scalars that fit `dtype`, as a 1-D array. Integers never pass through a double."""
     if dtype in INTEGER:
         return np.array([int(value) for value in values], dtype)

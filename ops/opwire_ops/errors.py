@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from typing import ClassVar
 
+import numpy as np
+
 
 class Error(Exception):
     """The base of every opwire error.
@@ -41,6 +43,22 @@ class ShapeError(InvalidArgument):
     default_reason = "BAD_SHAPE"
     # For the shape service, which goes on to say where these sizes came from.
     sizes: tuple[object, ...] = ()
+
+
+class BadAxis(ShapeError, IndexError):
+    """An axis is out of range."""
+
+
+class BadDtype(InvalidArgument, TypeError):
+    """A dtype does not suit the op, or the dtypes beside it."""
+
+    default_reason = "BAD_DTYPE"
+
+
+class LinAlgError(InvalidArgument, np.linalg.LinAlgError):
+    """A matrix is singular, not positive definite or not finite, where it must not be."""
+
+    default_reason = "BAD_MATRIX"
 
 
 class BadIndex(InvalidArgument, IndexError):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from opwire_ops import notebook
 from opwire_ops.attributes import Attrs, symbols_in
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, quote
@@ -123,6 +124,9 @@ class Graph:
         lines += [f"constant {name}: {spec_of(array)}" for name, array in self.constants.items()]
         lines += [f"size {name} = {at.value}.shape[{at.axis}]" for name, at in self.sizes.items()]
         return "\n".join([*lines, *map(str, self.nodes), f"return {', '.join(self.outputs)}"])
+
+    def _repr_html_(self) -> str:
+        return notebook.code(str(self))
 
 
 def _malformed(problem: str) -> InvalidArgument:

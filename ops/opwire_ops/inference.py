@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from opwire_ops import notebook
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Condition, Dim, Formula, at_least, symbol
@@ -120,6 +121,9 @@ class Inference:
     output_names: list[str] = field(default_factory=list)
     facts: list[Formula] = field(default_factory=list)
     memory: Memory | None = None
+
+    def _repr_html_(self) -> str:
+        return notebook.inference_as_html(self)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attr, Attrs, AttrValue
-from opwire_ops.errors import CannotInfer, Error, InvalidArgument, quote, suggestion
+from opwire_ops.errors import BadDtype, CannotInfer, Error, InvalidArgument, quote, suggestion
 from opwire_ops.ledger import Ledger
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output, Signature
@@ -181,10 +181,9 @@ class Op:
             if (spec := named.get(each.name)) is None:
                 continue
             if spec.dtype not in each.dtypes:
-                raise InvalidArgument(
+                raise BadDtype(
                     f"{each.name} is {spec.dtype}, which is not supported. "
-                    f"Cast it to {' or '.join(each.dtypes)}.",
-                    "BAD_DTYPE",
+                    f"Cast it to {' or '.join(each.dtypes)}."
                 )
             if not each.own_dtype:
                 shared[each.name] = spec.dtype
@@ -193,7 +192,7 @@ class Op:
             kinds = set(map(dtypes.compute_type, kinds))
         if len(kinds) > 1 and self.mixing is not Mixing.ANY:
             listed = ", ".join(f"{name} is {dtype}" for name, dtype in shared.items())
-            raise InvalidArgument(f"dtypes differ: {listed}. Cast them to one dtype.", "BAD_DTYPE")
+            raise BadDtype(f"dtypes differ: {listed}. Cast them to one dtype.")
 
 
 def no_gradients(*_: object, **__: object) -> list[None]:

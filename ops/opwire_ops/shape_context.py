@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from opwire_ops import dtypes, symbolic
 from opwire_ops.dtypes import Scalar
-from opwire_ops.errors import CannotInfer, InvalidArgument, ShapeError, quote
+from opwire_ops.errors import BadAxis, CannotInfer, InvalidArgument, ShapeError, quote
 from opwire_ops.ledger import Ledger
 from opwire_ops.spec import Spec, format_dims
 from opwire_ops.symbolic import Condition, Dim, Expr, any_of, at_least, compatible, equal
@@ -95,7 +95,7 @@ class ShapeContext:
         if not -rank <= axis < rank:
             remedy = "" if rank else "A rank-0 tensor has no axes."
             requirement = f"{name} must be in [{-rank}, {rank}), not {axis}"
-            raise ShapeError(self._complaint(requirement, remedy))
+            raise BadAxis(self._complaint(requirement, remedy))
         return axis % rank
 
     def axes(self, axes: Sequence[int], rank: int, name: str = "axes") -> tuple[int, ...]:

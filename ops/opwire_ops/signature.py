@@ -5,12 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opwire_ops.attributes import Attr, AttrValue
-from opwire_ops.dtypes import ANY, FLOAT, INDEX, NUMBER
+from opwire_ops.dtypes import ANY, BOOL, COMPLEX, FLOAT, INDEX, INTEGER, NUMBER, NUMERIC
 from opwire_ops.spec import Spec, spec_of, spec_with_sizes
 
 _GROUPS = {
     "any": ANY,
-    "any but bool": NUMBER,
+    "any but bool": NUMERIC,
+    "any but complex": NUMBER + BOOL,
+    "any float or integer": NUMBER,
+    "any float or complex": FLOAT + COMPLEX,
+    "any integer": INTEGER,
+    "any integer or bool": INTEGER + BOOL,
     "any float": FLOAT,
     "any float, int32, int64": FLOAT + INDEX,
 }

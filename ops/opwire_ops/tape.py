@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from opwire_ops.attributes import Attrs
-from opwire_ops.dtypes import FLOAT
+from opwire_ops.dtypes import INEXACT
 from opwire_ops.op import OPS, Op
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def open_tapes(values: Sequence[Value | None]) -> tuple[Tape, ...]:
 
 def note(step: Step) -> None:
     tapes = open_tapes(step.inputs)
-    if floats := [output for output in step.outputs if output.dtype in FLOAT]:
+    if floats := [output for output in step.outputs if output.dtype in INEXACT]:
         for output in floats:
             output.tapes = tapes
         for tape in tapes:

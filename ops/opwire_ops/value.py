@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, Union
 
 from opwire_ops.attributes import Attrs
-from opwire_ops.dtypes import Scalar, compute_type
+from opwire_ops.dtypes import INT64_MAX, Scalar, compute_type, real_type
 from opwire_ops.op import OPS, Op, no_gradients
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Condition, Dim, Expr
@@ -22,7 +22,7 @@ class Computed:
     value: Value
 
 
-Number: TypeAlias = Scalar | Expr | Computed
+Number: TypeAlias = Scalar | complex | Expr | Computed
 Operand: TypeAlias = Union["Value", Number]
 
 
@@ -57,6 +57,12 @@ class Builder(ABC):
     def full(self, shape: Sequence[Dim], value: Number, dtype: str) -> Value:
         if isinstance(value, Computed):
             return value.value.astype(dtype).broadcast_to(shape)
+        # No attribute holds these two exactly.
+        if type(value) is complex and dtype != real_type(dtype):
+            parts = (self.full((), part, real_type(dtype)) for part in (value.real, value.imag))
+            return OPS["complex"](*parts).broadcast_to(shape)
+        if dtype == "uint64" and type(value) is int and INT64_MAX < value < 2**64:
+            return self.full((), value - 2**64, "int64").astype(dtype).broadcast_to(shape)
         attrs = {"shape": tuple(shape), "fill_value": value, "dtype": dtype}
         return self.call(OPS["full"], [], attrs)[0]
 
@@ -118,6 +124,10 @@ class Value:
         in_order = list(axes) == list(range(self.rank))
         return self if in_order else OPS["permute_dims"](self, axes=tuple(axes))
 
+    @property
+    def mT(self) -> Value:
+        return self.permute([*range(self.rank - 2), self.rank - 1, self.rank - 2])
+
     def zeros_like(self) -> Value:
         return self.builder.full(self.shape, 0, self.dtype)
 
@@ -138,6 +148,9 @@ class Value:
 
     def __rtruediv__(self, other: Scalar) -> Value:
         return OPS["divide"](other, self)
+
+    def __matmul__(self, other: Value) -> Value:
+        return OPS["matmul"](self, other)
 
     def __neg__(self) -> Value:
         return OPS["negative"](self)

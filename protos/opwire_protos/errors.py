@@ -26,7 +26,10 @@ _CLASSES: dict[int, type[errors.Error]] = {
 _CODES = {kind: code for code, kind in _CLASSES.items()}
 _CODES[errors.CannotInfer] = code_pb2.FAILED_PRECONDITION
 # These mean something narrower than their codes do.
-_BY_REASON = {kind.default_reason: kind for kind in (errors.ShapeError, errors.CannotInfer)}
+_BY_REASON = {
+    kind.default_reason: kind
+    for kind in (errors.ShapeError, errors.BadDtype, errors.LinAlgError, errors.CannotInfer)
+}
 
 
 def _shortened(text: str, limit: int) -> str:

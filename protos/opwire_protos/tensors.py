@@ -8,7 +8,7 @@ import numpy as np
 
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
-from opwire_ops.errors import InvalidArgument, ShapeError
+from opwire_ops.errors import BadDtype, InvalidArgument, ShapeError
 from opwire_ops.spec import Spec, check_shape, extent
 from opwire_protos.v1.tensor_pb2 import DataType, Tensor
 
@@ -31,7 +31,7 @@ def encode_dtype(name: str) -> DataType.ValueType:
 def decode_dtype(code: DataType.ValueType) -> str:
     if code not in _NAMES:
         known = ", ".join(map(DataType.Name, _NAMES))
-        raise InvalidArgument(f"dtype number {code} is not one of {known}.", "BAD_DTYPE")
+        raise BadDtype(f"dtype number {code} is not one of {known}.")
     return _NAMES[code]
 
 

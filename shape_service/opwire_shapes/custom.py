@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opwire_ops import dtypes
-from opwire_ops.errors import CannotInfer, InvalidArgument, quote
+from opwire_ops.errors import BadDtype, CannotInfer, InvalidArgument, quote
 from opwire_ops.inference import Rule
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, Expr, Formula, at_least, dims, parse_condition, parse_dim
@@ -166,7 +166,7 @@ class CustomCall(Call):
                     else pattern.dtype
                 )
                 if spec.dtype != wanted:
-                    raise InvalidArgument(f"{requirement}, not {spec}.", "BAD_DTYPE")
+                    raise BadDtype(f"{requirement}, not {spec}.")
             if spec.dims is None:
                 continue
             fixed = [*pattern.before, *(pattern.after or ())]

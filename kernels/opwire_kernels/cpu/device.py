@@ -4,6 +4,7 @@ import importlib
 import platform
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -41,6 +42,10 @@ class CpuDevice(Device):
 
     def spare_memory(self) -> int:
         return machine.spare_memory()
+
+    def scratch(self, size: int) -> AbstractContextManager[None]:
+        meter = self.meter()
+        return meter.holding(size) if meter else nullcontext()
 
     def prefers_tuned(self, work: int, threshold: int) -> bool:
         if work < threshold:

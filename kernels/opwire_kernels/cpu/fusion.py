@@ -66,7 +66,11 @@ while done < count:
         stream(target, stage, piece * {size})
     done += piece"""
 # A loop with one of these waits for arithmetic and not for memory, so staging only slows it.
-_SLOW = {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "pow", "floor_divide", "remainder"}
+_SLOW = {
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "hypot", "floor_divide", "remainder"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+}
 
 
 @inlined
@@ -123,7 +127,7 @@ def emit(fusion: Fusion, accesses: Sequence[Access], reduction: str | None) -> s
         body=indented(body, 1 + is_staged),
         kind=kind,
         size=size,
-        staged=STAGE_BYTES // min(2 * size, 8),  # At least four vectors of 16.
+        staged=STAGE_BYTES // max(min(2 * size, 8), size),  # At least four vectors of 16.
     )
     return _TEMPLATE.format(
         scalars="".join(f", r{len(fusion.inputs) + n}" for n in range(len(fusion.scalars))),

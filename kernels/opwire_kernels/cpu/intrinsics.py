@@ -61,11 +61,17 @@ def _calling(name: str) -> Callable[..., Any]:
 _multiply_add = _calling("llvm.fmuladd")
 
 
-def _folding(on_floats: Callable[..., Any], on_integers: Callable[..., Any]) -> Any:
+def _folding(
+    on_floats: Callable[..., Any],
+    on_integers: Callable[..., Any],
+    on_unsigned: Callable[..., Any] | None = None,
+) -> Any:
     """One step of a reduction, in a form that LLVM may reorder and so can vectorise."""
 
     def fold(_: Any, total: Any, term: Any) -> Any:
         emit = on_floats if isinstance(total, types.Float) else on_integers
+        if on_unsigned and total == types.uint64:
+            emit = on_unsigned
         return emitting(total, [total, total], emit)
 
     return intrinsic(fold)
@@ -110,5 +116,5 @@ from_float16 = intrinsic(_from_float16)
 to_float16 = intrinsic(_to_float16)
 fold_sum = _folding(lambda b, _, *xs: b.fadd(*xs, flags=["reassoc"]), lambda b, _, *xs: b.add(*xs))
 fold_prod = _folding(lambda b, _, *xs: b.fmul(*xs, flags=["reassoc"]), lambda b, _, *xs: b.mul(*xs))
-fold_min = _folding(_calling("llvm.minimum"), _calling("llvm.smin"))
-fold_max = _folding(_calling("llvm.maximum"), _calling("llvm.smax"))
+fold_min = _folding(_calling("llvm.minimum"), _calling("llvm.smin"), _calling("llvm.umin"))
+fold_max = _folding(_calling("llvm.maximum"), _calling("llvm.smax"), _calling("llvm.umax"))

@@ -1,7 +1,7 @@
 """The names that formulas use, for numba. Most have no calls or branches, so loops vectorise.
 
-With libm's ``exp`` a loop stays scalar and is about nine times slower. ``sin``, ``cos``, powers
-and floored division do call libm.
+With libm's ``exp`` a loop stays scalar and is about nine times slower. Powers, floored division
+and the functions that are imported from NumPy do call libm.
 """
 
 import math
@@ -11,21 +11,40 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.extending import overload
+from numpy import arccos as acos
+from numpy import arccosh as acosh
+from numpy import arcsin as asin
+from numpy import arcsinh as asinh
+from numpy import arctan as atan
+from numpy import arctan2 as atan2
+from numpy import arctanh as atanh
 from numpy import (
     ceil,
+    complex128,
+    copysign,
     cos,
+    cosh,
     float32,
     float64,
     floor,
+    hypot,
     int8,
     int16,
     int32,
     int64,
+    log2,
+    log10,
+    nextafter,
     rint,
     sin,
+    sinh,
     sqrt,
+    tan,
+    trunc,
     uint8,
     uint16,
+    uint32,
+    uint64,
 )
 
 from opwire_kernels.cpu.compiler import OPTIONS, inlined
@@ -44,9 +63,19 @@ from opwire_kernels.cpu.intrinsics import (
 )
 
 __all__ = [
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
     "ceil",
     "choose",
+    "complex128",
+    "copysign",
     "cos",
+    "cosh",
     "exp",
     "expm1",
     "float32",
@@ -60,24 +89,35 @@ __all__ = [
     "fold_sum",
     "from_bfloat16",
     "from_float16",
+    "hypot",
     "int8",
     "int16",
     "int32",
     "int64",
     "log",
     "log1p",
+    "log2",
+    "log10",
     "magnitude",
+    "nextafter",
     "power",
     "rint",
     "round_to_odd",
     "saturate",
+    "saturate_unsigned",
+    "shifted_right",
     "sin",
+    "sinh",
     "sqrt",
+    "tan",
     "tanh",
     "to_bfloat16",
     "to_float16",
+    "trunc",
     "uint8",
     "uint16",
+    "uint32",
+    "uint64",
     "wrapping",
 ]
 
@@ -213,6 +253,13 @@ def log1p(x: Any) -> Any:
     return compute
 
 
+def _by_kind(x: Any, of_floats: Any, of_integers: Any, of_unsigned: Any) -> Any:
+    """Only uint64 needs a form of its own, since int64 holds every other integer."""
+    if isinstance(x, types.Float):
+        return of_floats
+    return of_unsigned if x == types.uint64 else of_integers
+
+
 @_compiled_as
 def floored_remainder(x: Any, y: Any) -> Any:
     """NumPy's ``%``."""
@@ -226,7 +273,10 @@ def floored_remainder(x: Any, y: Any) -> Any:
     def of_integers(x: Any, y: Any) -> Any:
         return 0 if y == 0 or y == -1 else int64(x) % int64(y)
 
-    return of_floats if isinstance(x, types.Float) else of_integers
+    def of_unsigned(x: Any, y: Any) -> Any:
+        return x % y if y else y
+
+    return _by_kind(x, of_floats, of_integers, of_unsigned)
 
 
 @_compiled_as
@@ -250,7 +300,21 @@ def floored_quotient(x: Any, y: Any) -> Any:
     def of_integers(x: Any, y: Any) -> Any:
         return 0 if y == 0 else int64(-wrapping(x)) if y == -1 else int64(x) // int64(y)
 
-    return of_floats if isinstance(x, types.Float) else of_integers
+    def of_unsigned(x: Any, y: Any) -> Any:
+        return x // y if y else y
+
+    return _by_kind(x, of_floats, of_integers, of_unsigned)
+
+
+@_compiled_as
+def shifted_right(x: Any, count: Any) -> Any:
+    def of_integers(x: Any, count: Any) -> Any:
+        return int64(x) >> choose(count < 64, int64(count), 63)
+
+    def of_unsigned(x: Any, count: Any) -> Any:
+        return choose(count < 64, x >> (count & uint64(63)), 0)
+
+    return _by_kind(x, None, of_integers, of_unsigned)
 
 
 @_compiled_as
@@ -260,10 +324,12 @@ def power(x: Any, y: Any) -> Any:
 
     def of_integers(x: Any, y: Any) -> Any:
         result = wrapping(int64(y >= 0 or x == 1 or x == -1))
-        base, rest = wrapping(x), int64(y) if y >= 0 else int64(y) & 1
+        base, rest, one = wrapping(x), wrapping(y), uint64(1)
+        if y < 0:
+            rest &= one
         while rest:
-            result = result * base if rest & 1 else result
-            base, rest = base * base, rest >> 1
+            result = result * base if rest & one else result
+            base, rest = base * base, rest >> one
         return result
 
     return of_floats if isinstance(x, types.Float) else of_integers
@@ -294,3 +360,9 @@ def saturate(x: Any, least: Any, greatest: Any) -> Any:
     """A float64 truncated into an integer range. NaN gives 0."""
     inside = int64(choose((x > least) & (x < greatest), x, 0.0))
     return choose(x >= greatest, int64(greatest), choose(x <= least, int64(least), inside))
+
+
+@inlined
+def saturate_unsigned(x: Any) -> Any:
+    inside = uint64(choose((x > 0) & (x < 2.0**64), x, 0.0))
+    return choose(x >= 2.0**64, ~uint64(0), inside)

@@ -6,6 +6,7 @@ and one user's kernels do not queue behind another's.
 
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
@@ -64,6 +65,9 @@ class CudaDevice(Launcher):
 
     def meter(self) -> Meter | None:
         return allocator.charged.get()
+
+    def checking_matrices(self) -> AbstractContextManager[None]:
+        return cupyx.errstate(linalg="raise")  # type: ignore[no-any-return]
 
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()

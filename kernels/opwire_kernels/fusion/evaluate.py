@@ -9,7 +9,7 @@ from opwire_kernels.device import Array, Device, bits_of, dtype_of
 from opwire_kernels.fusion.program import FORMULAS, Fusion, Instruction
 from opwire_kernels.routine import routine
 from opwire_ops import dtypes
-from opwire_ops.dtypes import FLOAT, HALF, INTEGER, HostArray, Scalar
+from opwire_ops.dtypes import COMPLEX, FLOAT, HALF, INTEGER, HostArray, Scalar
 
 # NumPy takes about 50 microseconds for one operation on this many elements, and numba about
 # half a second to compile a loop.
@@ -122,6 +122,14 @@ def cast(device: Device, array: Array, dtype: str) -> Array:
     """`array` as `dtype`, C-contiguous."""
     if dtype_of(array) == dtype:
         return contiguous(device, array)
+    if dtype in COMPLEX:
+        out = device.empty(array.shape, dtype)
+        out[...] = (
+            array if dtype_of(array) in COMPLEX else cast(device, array, dtypes.real_type(dtype))
+        )
+        return out
+    if dtype_of(array) in COMPLEX:
+        return cast(device, device.xp.asarray(array != 0) if dtype == "bool" else array.real, dtype)
     out = device.empty(array.shape, dtype)
     fusion = Fusion((dtype_of(array),), (), (Instruction("astype", (0,), dtype),))
     run_fusion(device, out, fusion, [array], ())

@@ -15,7 +15,7 @@ from opwire_kernels.fusion.program import REDUCTIONS, Fusion, Instruction
 from opwire_kernels.interrupts import checkpoint
 from opwire_ops import dtypes
 from opwire_ops.catalog.reductions import reduced_shape
-from opwire_ops.dtypes import FLOAT, HostArray
+from opwire_ops.dtypes import COMPLEX, FLOAT, INDEX, HostArray
 from opwire_ops.graph import Node
 from opwire_ops.op import OPS
 from opwire_ops.spec import Spec
@@ -89,7 +89,8 @@ def fuse(
         node = nodes[position]
         if not any(name in stored or name in readers for name in node.outputs):
             continue
-        name, is_elementwise = node.outputs[0], OPS[node.op].elementwise
+        name, is_real = node.outputs[0], _is_real(node, specs)
+        is_elementwise = is_real and OPS[node.op].elementwise
         if is_elementwise and name not in stored:
             groups = readers[name]
             most = _MAX_REPEATS if _is_cheap(node, specs) else 1
@@ -98,7 +99,7 @@ def fuse(
                 for group in groups:
                     join(group, node)
                 continue
-        if is_elementwise or node.op in REDUCTIONS:
+        if is_elementwise or (is_real and node.op in REDUCTIONS):
             group = _Group(specs[name if is_elementwise else node.inputs[0]].sizes)
             join(group, node)
             steps.append((position, group))
@@ -109,6 +110,13 @@ def fuse(
         (position, _fused_step(step, constants, specs) if isinstance(step, _Group) else step)
         for position, step in reversed(steps)
     ]
+
+
+def _is_real(node: Node, specs: Mapping[str, Spec]) -> bool:
+    """Complex arithmetic is left to NumPy and CuPy, which know its branch cuts and infinities."""
+    return not any(
+        specs[name].dtype in COMPLEX for name in (*node.inputs[-1:], *node.outputs[:1]) if name
+    )
 
 
 def _is_cheap(node: Node, specs: Mapping[str, Spec]) -> bool:
@@ -175,10 +183,12 @@ def _reduction(node: Node, shape: tuple[int, ...], dtype: str) -> Reduction:
     """Totals are kept in 64 bits, so the order of the terms hardly shows in a narrower result."""
     is_float = dtype in FLOAT
     if node.op in ("sum", "prod"):
-        start = dtypes.store([node.op == "prod"], "float64" if is_float else "int64")
+        start = dtypes.store([node.op == "prod"], dtypes.total_type(dtype))
     else:
         ends = (np.inf, -np.inf) if is_float else (np.iinfo(dtype).max, np.iinfo(dtype).min)
         initial = ends[node.op == "max"] if node.attrs["initial"] is None else node.attrs["initial"]
-        start = dtypes.store([initial], dtype).astype(dtypes.compute_type(dtype))
+        # A GPU's warp exchanges nothing narrower than 32 bits.
+        held = dtypes.compute_type(dtype) if is_float or dtype in (*INDEX, "uint64") else "int64"
+        start = dtypes.store([initial], dtype).astype(held)
     kept = Spec.of(reduced_shape(shape, node.attrs["axis"]), dtype).sizes
     return Reduction(node.op, start[0], shape, kept)

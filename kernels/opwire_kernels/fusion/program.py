@@ -37,9 +37,22 @@ FORMULAS = {
     "log1p": Formula(np.log1p, "log1p({0})"),
     "sin": Formula(np.sin, "sin({0})"),
     "cos": Formula(np.cos, "cos({0})"),
+    "log2": Formula(np.log2, "log2({0})"),
+    "log10": Formula(np.log10, "log10({0})"),
+    "tan": Formula(np.tan, "tan({0})"),
+    "asin": Formula(np.arcsin, "asin({0})"),
+    "acos": Formula(np.arccos, "acos({0})"),
+    "atan": Formula(np.arctan, "atan({0})"),
+    "sinh": Formula(np.sinh, "sinh({0})"),
+    "cosh": Formula(np.cosh, "cosh({0})"),
     "tanh": Formula(np.tanh, "tanh({0})"),
+    "asinh": Formula(np.arcsinh, "asinh({0})"),
+    "acosh": Formula(np.arccosh, "acosh({0})"),
+    "atanh": Formula(np.arctanh, "atanh({0})"),
     "floor": Formula(np.floor, "floor({0})"),
     "ceil": Formula(np.ceil, "ceil({0})"),
+    "trunc": Formula(np.trunc, "trunc({0})"),
+    "signbit": Formula(np.signbit, "copysign(float64(1), float64({0})) < 0"),
     "round": Formula(np.rint, "rint({0})"),
     "isnan": Formula(np.isnan, "{0} != {0}"),
     "isinf": Formula(np.isinf, "({0} == {0}) & ({0} - {0} != 0)"),
@@ -55,6 +68,10 @@ FORMULAS = {
     "pow": Formula(_power, "power({0}, {1})"),
     "maximum": Formula(np.maximum, "choose(({0} > {1}) | ({0} != {0}), {0}, {1})"),
     "minimum": Formula(np.minimum, "choose(({0} < {1}) | ({0} != {0}), {0}, {1})"),
+    "atan2": Formula(np.arctan2, "atan2({0}, {1})"),
+    "hypot": Formula(np.hypot, "hypot({0}, {1})"),
+    "copysign": Formula(np.copysign, "copysign({0}, {1})"),
+    "nextafter": Formula(np.nextafter, "nextafter({0}, {1})"),
     "less": Formula(np.less, "{0} < {1}"),
     "less_equal": Formula(np.less_equal, "{0} <= {1}"),
     "greater": Formula(np.greater, "{0} > {1}"),
@@ -70,9 +87,7 @@ FORMULAS = {
     "bitwise_left_shift": Formula(
         np.left_shift, "choose(wrapping({1}) < 64, wrapping({0}) << wrapping({1} & 63), 0)"
     ),
-    "bitwise_right_shift": Formula(
-        np.right_shift, "int64({0}) >> choose(wrapping({1}) < 64, int64({1}), 63)"
-    ),
+    "bitwise_right_shift": Formula(np.right_shift, "shifted_right({0}, wrapping({1}))"),
     "where": Formula(np.where, "choose({0} != 0, {1}, {2})"),
 }
 
@@ -118,6 +133,8 @@ def storage_type(dtype: str) -> str:
 def _conversion(operand: str, source: str, target: str) -> str:
     if target == "bool":
         return f"{operand} != 0"
+    if source in FLOAT and target == "uint64":
+        return f"saturate_unsigned(float64({operand}))"
     if source in FLOAT and target in INTEGER:
         limits = np.iinfo(target)  # C++ has no literal for the least int64.
         return f"saturate(float64({operand}), {limits.min + 1} - 1, {limits.max})"

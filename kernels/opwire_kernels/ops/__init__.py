@@ -1,8 +1,11 @@
 """A kernel for each op with structure, shared by all devices, and its routines' plain forms."""
 
 from opwire_kernels.ops import (
+    complex,
     creation,
     ctc,
+    factorizations,
+    fourier,
     indexing,
     lattices,
     linalg,
@@ -16,8 +19,11 @@ from opwire_kernels.ops import (
 )
 
 __all__ = [
+    "complex",
     "creation",
     "ctc",
+    "factorizations",
+    "fourier",
     "indexing",
     "lattices",
     "linalg",

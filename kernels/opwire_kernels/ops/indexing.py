@@ -12,7 +12,7 @@ from opwire_kernels.ops.indices import first_outside, refuse_index
 from opwire_kernels.ops.movement import stretched
 from opwire_kernels.routine import routine
 from opwire_ops import catalog
-from opwire_ops.dtypes import compute_type
+from opwire_ops.dtypes import COMPLEX, compute_type
 
 
 def strides_of(array: Array) -> tuple[int, int, int]:
@@ -98,7 +98,12 @@ def put_along_axis(
         out = call.writable(arr)
     shape = (*arr.shape[:axis], indices.shape[axis], *arr.shape[axis + 1 :])
     cells, places, terms = (_folded(device, a, axis, shape) for a in (out, indices, values))
-    if not adds:
-        cells, terms = bits_of(cells), bits_of(terms)
-    scatter(device, cells, places, terms, adds)
+    if adds and dtype in COMPLEX:
+        for part, term in ((cells.real, terms.real), (cells.imag, terms.imag)):
+            scatter(device, sums := part.copy(), places, term.copy(), adds)
+            part[...] = sums
+    elif adds and cells.dtype.kind == "f":
+        scatter(device, cells, places, terms, adds)
+    else:
+        scatter(device, bits_of(cells), places, bits_of(terms), adds)
     return [cast(device, out, dtype)]

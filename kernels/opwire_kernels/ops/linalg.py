@@ -37,7 +37,7 @@ def _product(device: Device, left: Array, right: Array) -> Array:
     left, right = np.atleast_2d(left), right[:, None] if right.ndim == 1 else right
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     out = device.empty((*batch, left.shape[-2], right.shape[-1]), dtype_of(left))
-    adds = out.size * left.shape[-1] // (_BLAS_SPEEDUP // 2 if out.dtype.kind == "f" else 1)
+    adds = out.size * left.shape[-1] // (_BLAS_SPEEDUP // 2 if out.dtype.kind in "fc" else 1)
     most = max(out.size // (2 * _HOLDS_GIL), 1)  # Smaller shares would only take turns.
     threads = len(device.split(most, adds + left.size + right.size))
     left, right = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (left, right))
@@ -64,7 +64,7 @@ def _multiply_into(out: Array, left: Array, right: Array) -> None:
     """Halve the batch, and then the longest side, until cancelling need not wait long."""
     (rows, inner), columns = left.shape[-2:], out.shape[-1]
     piece = _HOLDING_PIECE if out.size <= _HOLDS_GIL else _PIECE
-    if out.size * inner <= (piece * _BLAS_SPEEDUP if out.dtype.kind == "f" else piece):
+    if out.size * inner <= (piece * _BLAS_SPEEDUP if out.dtype.kind in "fc" else piece):
         checkpoint()
         np.matmul(left, right, out=out)
     elif out.ndim > 2:

@@ -4,7 +4,7 @@ from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.fusion.evaluate import cast
 from opwire_kernels.kernel import Call, kernel
 from opwire_ops import catalog
-from opwire_ops.dtypes import FLOAT, compute_type
+from opwire_ops.dtypes import FLOAT, compute_type, total_type
 
 
 def _position(call: Call, x: Array, method: str, axis: int | None) -> list[Array]:
@@ -29,10 +29,19 @@ def argmax(call: Call, x: Array, *, axis: int | None, keepdim: bool) -> list[Arr
     return _position(call, x, "argmax", axis)
 
 
-@kernel(catalog.reductions.cumulative_sum)
-def cumulative_sum(call: Call, x: Array, *, axis: int, **_: object) -> list[Array]:
+def _scan(call: Call, x: Array, function: str, axis: int) -> list[Array]:
     device, [spec] = call.device, call.outputs
     if not x.size:
         return [call.empty()]
-    terms = cast(device, cast(device, x, spec.dtype), "float64" if spec.dtype in FLOAT else "int64")
-    return [cast(device, device.xp.cumsum(terms, axis), spec.dtype)]
+    terms = cast(device, cast(device, x, spec.dtype), total_type(spec.dtype))
+    return [cast(device, getattr(device.xp, function)(terms, axis), spec.dtype)]
+
+
+@kernel(catalog.reductions.cumulative_sum)
+def cumulative_sum(call: Call, x: Array, *, axis: int, **_: object) -> list[Array]:
+    return _scan(call, x, "cumsum", axis)
+
+
+@kernel(catalog.reductions.cumulative_prod)
+def cumulative_prod(call: Call, x: Array, *, axis: int, **_: object) -> list[Array]:
+    return _scan(call, x, "cumprod", axis)

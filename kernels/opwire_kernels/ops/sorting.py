@@ -1,10 +1,10 @@
 """argsort and topk. Floats are sorted by integer keys, as in unique."""
 
 from opwire_kernels.device import Array, Device, bits_of, dtype_of
-from opwire_kernels.fusion.evaluate import cast
+from opwire_kernels.fusion.evaluate import cast, contiguous
 from opwire_kernels.kernel import Call, kernel
 from opwire_kernels.ops.indexing import take_along_axis
-from opwire_kernels.ops.unique import infinity_bits, order_keys, stable_order
+from opwire_kernels.ops.unique import infinity_bits, order_keys, sortable, stable_order
 from opwire_kernels.routine import routine
 from opwire_ops import catalog
 
@@ -25,7 +25,10 @@ def _positions(device: Device, x: Array, axis: int, count: int, descending: bool
     shape = (*moved.shape[:-1], count)
     if not all(shape):
         return device.xp.moveaxis(device.empty(shape, "int64"), -1, axis)
-    rows = bits_of(cast(device, moved, "int16" if x.itemsize == 1 else dtype_of(x)))
+    if x.itemsize == 1 or dtype_of(x) == "int16":  # NumPy has a radix sort for this width.
+        rows = cast(device, moved, "int16")
+    else:
+        rows = bits_of(contiguous(device, sortable(device, moved)))
     infinity = infinity_bits(dtype_of(x))
     order = best_first(device, rows.reshape(-1, x.shape[axis]), infinity, count, descending)
     return device.xp.moveaxis(cast(device, order, "int64").reshape(shape), -1, axis)

@@ -22,6 +22,29 @@ def infinity_bits(dtype: str) -> int:
     return int(bits_of(dtypes.store([math.inf], dtype))[0]) if dtype in dtypes.FLOAT else 0
 
 
+def _with_top_flipped(device: Device, x: Array, dtype: str) -> Array:
+    flip = Fusion(("int64",), ("int64",), (Instruction("bitwise_xor", (0, 1), "int64"),))
+    out = device.empty(x.shape, dtype)
+    run_fusion(device, bits_of(out), flip, [bits_of(x)], [np.array(dtypes.INT64_MIN)])
+    return out
+
+
+def sortable(device: Device, x: Array) -> Array:
+    """`x`, or if it has narrow or unsigned integers, int32s or int64s in the same order."""
+    if (dtype := dtype_of(x)) == "uint64":
+        return _with_top_flipped(device, x, "int64")
+    if dtype in dtypes.INEXACT or dtype in dtypes.INDEX:
+        return x
+    return cast(device, x, "int64" if dtype == "uint32" else "int32")
+
+
+def _restored(device: Device, keys: Array, dtype: str) -> Array:
+    """The inverse of `sortable`."""
+    if dtype == "uint64":
+        return _with_top_flipped(device, keys, dtype)
+    return keys if dtype_of(keys) == dtype else cast(device, keys, dtype)
+
+
 def order_keys(items: Array, infinity: int) -> Array:
     """Integers in the order of the items. The zeros tie, and so do the NaNs, at the top."""
     if not infinity:
@@ -100,10 +123,11 @@ def _group(
         return x, *[device.empty([0], dtype)] * 3
 
     if width:
-        items = bits_of(contiguous(device, slices)).reshape(count, width)
+        keys = contiguous(device, sortable(device, slices)).reshape(count, width)
     else:  # Slices with no elements are all equal.
-        items = device.zeros((count, 1), "int32")
-    infinity = infinity_bits(dtype_of(x)) if width else 0
+        keys = device.zeros((count, 1), "int32")
+    parts = dtypes.real_type(dtype_of(keys))  # A complex number is a row of two.
+    items, infinity = bits_of(keys.view(dtypes.NUMPY[parts])), infinity_bits(parts)
 
     inverse = device.empty([count], dtype) if want_inverse else None
     if sort:
@@ -113,7 +137,10 @@ def _group(
         kept, positions = take_rows(device, items, starts[:-1]), None
 
     shape = (len(kept), *slices.shape[1:])
-    kept = kept.view(x.dtype).reshape(shape) if width else device.empty(shape, dtype_of(x))
+    if width:
+        kept = _restored(device, kept.view(keys.dtype), dtype_of(x)).reshape(shape)
+    else:
+        kept = device.empty(shape, dtype_of(x))
     positions = None if positions is None else cast(device, positions, dtype)
     counts = _differences(device, starts, dtype) if want_counts else None
     return device.xp.moveaxis(kept, 0, axis), positions, inverse, counts

@@ -14,7 +14,7 @@ from opwire_ops.catalog.elementwise import (
     where,
 )
 from opwire_ops.catalog.layout import split_with_num
-from opwire_ops.dtypes import FLOAT, NUMBER
+from opwire_ops.dtypes import FLOAT, NUMERIC
 from opwire_ops.op import Mixing, Op
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
@@ -159,8 +159,30 @@ def leaky_relu_parts(x: Value, *, negative_slope: float) -> Value:
     return where(wide > 0, wide, wide * negative_slope).astype(x.dtype)
 
 
-square = unary("square", "`x * x`.", NUMBER, primitive=False)
+square = unary("square", "`x * x`.", NUMERIC, primitive=False)
 square.decomposition(lambda x: x * x)
+
+logaddexp = binary(
+    "logaddexp", "`log(exp(x) + exp(y))`, computed without overflow.", FLOAT, primitive=False
+)
+
+
+def _gap(x: Value, y: Value) -> Value:
+    """``x - y``, which is 0 for equal infinities."""
+    return where(elementwise.equal(x, y), 0, x - y)
+
+
+@logaddexp.decomposition
+def logaddexp_parts(x: Value, y: Value) -> Value:
+    a, b = x.widened(), y.widened()
+    return (elementwise.maximum(a, b) + elementwise.log1p(exp(-abs_(_gap(a, b))))).astype(x.dtype)
+
+
+@logaddexp.gradient
+def logaddexp_gradient(g: Value, out: Value, x: Value, y: Value) -> list[Value]:
+    gap = _gap(x.widened(), y.widened())
+    return [g.widened() * sigmoid(gap), g.widened() * sigmoid(-gap)]
+
 
 isclose = binary(
     "isclose",

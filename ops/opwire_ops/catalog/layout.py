@@ -12,7 +12,7 @@ from opwire_ops.op import Op
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import Dim, at_least, equal
+from opwire_ops.symbolic import Dim, at_least, equal, maximum
 from opwire_ops.value import Value
 
 # An empty tensor can claim any length for free, but each output costs time and memory.
@@ -239,3 +239,35 @@ def unbind_parts(input: Value, *, axis: int) -> list[Value]:
 
 
 unbind.gradient(lambda g, out, input, axis: [stack(*_or_zeros(g, out), axis=axis)])
+
+roll = Op(
+    "roll",
+    "`x` moved along an axis. What leaves at one end comes back at the other.",
+    inputs=[Input("x", ANY, "The tensor to move.")],
+    attrs=[
+        Attr("shift", "dim", "How far, toward the end. It may be negative.", required=True),
+        Attr("axis", "int", "The axis to move along.", 0),
+    ],
+    outputs=[Output("out", "Has the shape and dtype of `x`.")],
+)
+
+
+@roll.shape
+def roll_shape(ctx: ShapeContext, x: Spec, *, shift: Dim, axis: int) -> Spec:
+    ctx.axis(axis, x.rank)
+    return Spec.of(x.shape, x.dtype)
+
+
+def _rest_of_turn(size: Dim, shift: Dim) -> Dim:
+    return size - shift % maximum(size, 1)
+
+
+@roll.decomposition
+def roll_parts(x: Value, *, shift: Dim, axis: int) -> Value:
+    cut = _rest_of_turn(x.shape[axis], shift)
+    return concat(along(x, axis, cut), along(x, axis, 0, cut), axis=axis).reshape(x.shape)
+
+
+@roll.gradient
+def roll_gradient(g: Value, out: Value, x: Value, *, shift: Dim, axis: int) -> list[Value]:
+    return [roll(g, shift=_rest_of_turn(x.shape[axis], shift), axis=axis)]

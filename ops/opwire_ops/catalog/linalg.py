@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from opwire_ops import symbolic
 from opwire_ops.attributes import Attr
-from opwire_ops.catalog.indexing import take
-from opwire_ops.catalog.reductions import sum_, sum_to
+from opwire_ops.catalog.reductions import sum_to
 from opwire_ops.catalog.shaping import interleaved, paired
-from opwire_ops.dtypes import FLOAT, REAL
+from opwire_ops.dtypes import FLOAT, NUMERIC, REAL
 from opwire_ops.op import Op
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
@@ -26,7 +24,7 @@ matmul = Op(
     the left and a column on the right, and its axis is dropped from the result. An inner dim of
     0 gives zeros. Products are summed in the dtype of the inputs, or float32 for half types.
     """,
-    inputs=[Input("x", REAL, "The left factor."), Input("y", REAL, "The right factor.")],
+    inputs=[Input("x", NUMERIC, "The left factor."), Input("y", NUMERIC, "The right factor.")],
     attrs=[
         Attr("transpose_x", "bool", "Swap the last two axes of `x`, if it has two.", False),
         Attr("transpose_y", "bool", "Swap the last two axes of `y`, if it has two.", False),
@@ -109,41 +107,3 @@ def kron_parts(x: Value, y: Value) -> Value:
     outer, inner = interleaved(x.shape, y.shape)
     blocks = x.widened().reshape(outer) * y.widened().reshape(inner)
     return blocks.astype(x.dtype).reshape([*map(product, paired(x.shape, y.shape))])
-
-
-trace = Op(
-    "trace",
-    """The sum along a diagonal.
-
-    It adds the cells whose `axis2` index is their `axis1` index plus `offset`. An offset off the
-    matrix gives 0.
-    """,
-    inputs=[Input("x", REAL, "Has at least two dims.")],
-    attrs=[
-        Attr("offset", "int", "How far above the main diagonal.", 0),
-        Attr("axis1", "int", "The axis of the rows.", 0),
-        Attr("axis2", "int", "The axis of the columns.", 1),
-    ],
-    outputs=[Output("out", "Has the other dims, and the dtype of `x`.")],
-)
-
-
-@trace.shape
-def trace_shape(ctx: ShapeContext, x: Spec, *, offset: int, axis1: int, axis2: int) -> Spec:
-    axes = ctx.axes((axis1, axis2), x.rank, "axis1 and axis2")
-    return Spec.of((dim for axis, dim in enumerate(x.shape) if axis not in axes), x.dtype)
-
-
-@trace.decomposition
-def trace_parts(x: Value, *, offset: int, axis1: int, axis2: int) -> Value:
-    axes = [axis1 % x.rank, axis2 % x.rank]
-    x = x.permute([*(axis for axis in range(x.rank) if axis not in axes), *axes])
-    *batch, rows, columns = x.shape
-    down, across = (
-        symbolic.minimum(max(-offset, 0), rows),
-        symbolic.minimum(max(offset, 0), columns),
-    )
-    places = x.builder.arange(symbolic.minimum(rows - down, columns - across))
-    cells = x.reshape((*batch, rows * columns))
-    diagonal = take(cells, (places + down) * columns + places + across, axis=-1)
-    return sum_(diagonal, axis=-1, dtype=x.dtype)

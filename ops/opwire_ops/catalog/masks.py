@@ -5,7 +5,7 @@ from opwire_ops.catalog.elementwise import where
 from opwire_ops.catalog.indexing import take
 from opwire_ops.catalog.layout import pad
 from opwire_ops.catalog.reductions import cumulative_sum
-from opwire_ops.dtypes import ANY, BOOL, INDEX, WIDE
+from opwire_ops.dtypes import ANY, BOOL, INDEX, NUMBER, WIDE
 from opwire_ops.op import Op, no_gradients
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
@@ -30,7 +30,7 @@ sequence_mask = Op(
     inputs=[Input("x", WIDE + INDEX, "The lengths."), _size_tensor("max_len")],
     attrs=[
         Attr("max_len", "int", "The width. If negative, the largest length, and at least 0.", -1),
-        Attr("out_dtype", "dtype", "The dtype of the mask.", "int64", choices=ANY),
+        Attr("out_dtype", "dtype", "The dtype of the mask.", "int64", choices=NUMBER + BOOL),
     ],
     outputs=[Output("y", "Has the shape of `x`, followed by the width.")],
 )

@@ -1,12 +1,13 @@
 """Ops that combine the elements along some axes."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from opwire_ops import symbolic
 from opwire_ops.attributes import Attr
 from opwire_ops.catalog.elementwise import equal, isnan, not_equal, where
 from opwire_ops.catalog.slicing import flip
-from opwire_ops.dtypes import ANY, FLOAT, NUMBER, REAL, Scalar
+from opwire_ops.dtypes import ANY, FLOAT, INEXACT, NUMBER, NUMERIC, REAL, Scalar, total_type
 from opwire_ops.op import Op
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
@@ -21,8 +22,8 @@ _KEEPDIM = Attr("keepdim", "bool", "Keep the reduced axes, with size 1.", False)
 _DTYPE = Attr(
     "dtype",
     "dtype",
-    "Elements are cast to this first. By default floats keep theirs, and others use int64.",
-    choices=REAL,
+    "Elements are cast to this first. By default bools and narrower integers use int64.",
+    choices=NUMERIC,
 )
 _INITIAL = Attr("initial", "scalar", "One more element, which lets a reduced dim be 0.")
 
@@ -38,7 +39,7 @@ def reduced_shape(shape: Sequence[Dim], axis: Sequence[int], keepdim: bool = Tru
 
 
 def _total_type(x: Spec, dtype: str | None = None) -> str:
-    return dtype or (x.dtype if x.dtype in FLOAT else "int64")
+    return dtype or (x.dtype if x.dtype in (*INEXACT, "uint64") else "int64")
 
 
 def _reduction(name: str, doc: str, dtypes: Sequence[str], *attrs: Attr) -> Op:
@@ -106,8 +107,8 @@ def prod_gradient(
 
 
 _EXTREME = "over some axes, or all of them.\n\nNaN propagates. Reducing a dim of 0 is an error."
-min_ = _reduction("min", f"The least of `x` {_EXTREME}", REAL, _AXIS, _KEEPDIM, _INITIAL)
-max_ = _reduction("max", f"The greatest of `x` {_EXTREME}", REAL, _AXIS, _KEEPDIM, _INITIAL)
+min_ = _reduction("min", f"The least of `x` {_EXTREME}", NUMBER, _AXIS, _KEEPDIM, _INITIAL)
+max_ = _reduction("max", f"The greatest of `x` {_EXTREME}", NUMBER, _AXIS, _KEEPDIM, _INITIAL)
 
 
 @min_.shape
@@ -138,19 +139,40 @@ def extreme_gradient(
 mean = _reduction(
     "mean",
     "The mean of `x` over some axes, or all of them.\n\nAn empty mean is NaN.",
-    FLOAT,
+    INEXACT,
     *(_AXIS, _KEEPDIM),
 )
 mean.shape(lambda ctx, x, axis, keepdim: _reduced(ctx, x, x.dtype, axis, keepdim))
 
 
+def _count(x: Value, axis: Sequence[int]) -> Dim:
+    return product(x.shape[each] for each in reduced_axes(axis, x.rank))
+
+
 def precise_mean(x: Value, axis: Sequence[int], keepdim: bool = True) -> Value:
-    """The mean in float64, in which a sum of narrower floats cannot overflow."""
-    count = product(x.shape[each] for each in reduced_axes(axis, x.rank))
-    return sum_(x, axis=axis, dtype="float64", keepdim=keepdim) / count
+    """The mean in 64 bits, in which a sum of narrower floats cannot overflow."""
+    return sum_(x, axis=axis, dtype=total_type(x.dtype), keepdim=keepdim) / _count(x, axis)
 
 
 mean.decomposition(lambda x, axis, keepdim: precise_mean(x, axis, keepdim).astype(x.dtype))
+
+var = _reduction(
+    "var",
+    "The variance of `x` over some axes, or all of them.\n\nIt is NaN unless there are more "
+    "elements than `correction`.",
+    FLOAT,
+    *(_AXIS, Attr("correction", "scalar", "Taken from the count that divides.", 0), _KEEPDIM),
+)
+var.shape(lambda ctx, x, axis, keepdim, **_: _reduced(ctx, x, x.dtype, axis, keepdim))
+
+
+@var.decomposition
+def var_parts(x: Value, *, axis: Sequence[int], correction: Scalar, keepdim: bool) -> Value:
+    centred = x.astype("float64") - precise_mean(x, axis)
+    freedom = x.builder.full((), _count(x, axis), "float64") - correction
+    squares = sum_(centred * centred, axis=axis, keepdim=keepdim)
+    return where(freedom > 0, squares / where(freedom > 0, freedom, 1), math.nan).astype(x.dtype)
+
 
 mean_all = Op(
     "mean_all",
@@ -248,23 +270,43 @@ def _position_op(name: str, which: str) -> Op:
 
 argmin, argmax = _position_op("argmin", "least"), _position_op("argmax", "greatest")
 
-cumulative_sum = Op(
-    "cumulative_sum",
-    "The running sums of `x` along an axis.",
-    inputs=[Input("x", ANY, "The terms.")],
-    attrs=[Attr("axis", "int", "The axis to run along.", -1), _DTYPE],
-    outputs=[Output("out", "Has the shape of `x`.")],
-)
+
+def _scan_op(name: str, what: str, doc: str) -> Op:
+    op = Op(
+        name,
+        f"The running {what} of `x` along an axis.",
+        inputs=[Input("x", ANY, doc)],
+        attrs=[Attr("axis", "int", "The axis to run along.", -1), _DTYPE],
+        outputs=[Output("out", "Has the shape of `x`.")],
+    )
+
+    @op.shape
+    def scan_shape(ctx: ShapeContext, x: Spec, *, axis: int, dtype: str | None) -> Spec:
+        ctx.axis(axis, x.rank)
+        return Spec.of(x.shape, _total_type(x, dtype))
+
+    return op
 
 
-@cumulative_sum.shape
-def cumulative_sum_shape(ctx: ShapeContext, x: Spec, *, axis: int, dtype: str | None) -> Spec:
-    ctx.axis(axis, x.rank)
-    return Spec.of(x.shape, _total_type(x, dtype))
+cumulative_sum = _scan_op("cumulative_sum", "sums", "The terms.")
+cumulative_prod = _scan_op("cumulative_prod", "products", "The factors.")
 
 
-@cumulative_sum.gradient
-def cumulative_sum_gradient(
+def _sums_from_end(x: Value, axis: int) -> Value:
+    return flip(cumulative_sum(flip(x, axis=axis), axis=axis), axis=axis)
+
+
+cumulative_sum.gradient(lambda g, out, x, axis, dtype: [_sums_from_end(g, axis)])
+
+
+@cumulative_prod.gradient
+def cumulative_prod_gradient(
     g: Value, out: Value, x: Value, *, axis: int, **_: object
 ) -> list[Value]:
-    return [flip(cumulative_sum(flip(g, axis=axis), axis=axis), axis=axis)]
+    # Before the first 0, a factor divides out. That 0 is left out instead, and hides the rest.
+    x = x.astype(out.dtype)
+    zeros = cumulative_sum(equal(x, 0), axis=axis)
+    is_before, is_first = equal(zeros, 0), equal(zeros, 1) & equal(x, 0)
+    before = _sums_from_end(g * out, axis) / where(is_before, x, 1)
+    at_first = _sums_from_end(g * cumulative_prod(where(is_first, 1, x), axis=axis), axis)
+    return [where(is_before, before, where(is_first, at_first, 0))]

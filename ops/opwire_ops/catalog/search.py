@@ -1,12 +1,18 @@
 """Ops that search, or find distinct items."""
 
 from opwire_ops.attributes import Attr
-from opwire_ops.dtypes import INDEX, REAL
+from opwire_ops.catalog.elementwise import equal
+from opwire_ops.catalog.indexing import put_along_axis, take
+from opwire_ops.catalog.layout import concat, pad
+from opwire_ops.catalog.slicing import along
+from opwire_ops.catalog.sorting import sort
+from opwire_ops.dtypes import ANY, INDEX, NUMBER
 from opwire_ops.op import Mixing, Op
 from opwire_ops.shape_context import ShapeContext
 from opwire_ops.signature import Input, Output
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, at_least, minimum
+from opwire_ops.value import Value
 
 
 def _require_countable(ctx: ShapeContext, count: Dim, dtype: str) -> None:
@@ -24,8 +30,8 @@ searchsorted = Op(
     error, and gives some index in `[0, length]`.
     """,
     inputs=[
-        Input("sorted_sequence", REAL, "Ascending along its last axis."),
-        Input("values", REAL, "What to look for."),
+        Input("sorted_sequence", NUMBER, "Ascending along its last axis."),
+        Input("values", NUMBER, "What to look for."),
     ],
     attrs=[
         Attr("out_int32", "bool", "Give int32 and not int64.", False),
@@ -55,7 +61,7 @@ def searchsorted_shape(
     return Spec.of(shape, dtype)
 
 
-_X = Input("x", REAL, "The items.")
+_X = Input("x", ANY, "The items.")
 _ITEM_ATTRS = [
     Attr("axis", "int", "The items are the slices along this axis, or else all the elements."),
     Attr("dtype", "dtype", "The dtype of the positions and counts.", "int64", choices=INDEX),
@@ -65,7 +71,8 @@ unique = Op(
     "unique",
     """The distinct items of `x`, in ascending order.
 
-    Slices are compared lexicographically. The two zeros are one item, shown as the earlier.
+    Slices, and the parts of complex numbers, are compared lexicographically.
+    The two zeros are one item, shown as the earlier.
     NaN equals nothing and sorts last, so each NaN, and each slice that has one, is its own item.
     """,
     inputs=[_X],
@@ -115,3 +122,42 @@ def unique_consecutive_shape(
     ctx: ShapeContext, x: Spec, *, axis: int | None, dtype: str
 ) -> list[Spec]:
     return _grouped(ctx, x, axis, dtype, "the number of runs")
+
+
+repeat_indices = Op(
+    "repeat_indices",
+    """Each position in `counts`, as many times as it says there.
+
+    `take` with the result repeats the slices of a tensor. A negative count is an error.
+    """,
+    inputs=[Input("counts", INDEX, "1-D.")],
+    outputs=[Output("out", "int64, 1-D and ascending. Its length is the sum of the counts.")],
+)
+
+
+@repeat_indices.shape
+def repeat_indices_shape(ctx: ShapeContext, counts: Spec) -> Spec:
+    ctx.require(counts.rank == 1, "counts must be 1-D")
+    return Spec.of([ctx.fresh("the sum of the counts")], "int64")
+
+
+isin = Op(
+    "isin",
+    "Whether each element of `x` equals any element of `items`. NaN equals nothing.",
+    inputs=[Input("x", ANY, "What to look for."), Input("items", ANY, "Of any shape.")],
+    outputs=[Output("out", "bool, with the shape of `x`.")],
+)
+isin.shape(lambda ctx, x, items: Spec.of(x.shape, "bool"))
+
+
+@isin.decomposition
+def isin_parts(x: Value, items: Value) -> Value:
+    count, total = items.spec.count, items.spec.count + x.spec.count
+    items = items.reshape([count])
+    if x.dtype in NUMBER:
+        ordered = sort(items)
+        places = searchsorted(ordered, x)
+        return (places < count) & equal(take(pad(ordered, paddings=(0, 1)), places), x)
+    groups = unique.outputs(concat(items, x.reshape([x.spec.count])))[2]
+    is_listed = put_along_axis(x.builder.full([total], 0, "bool"), along(groups, 0, 0, count), 1)
+    return take(is_listed, along(groups, 0, count)).reshape(x.shape)

@@ -48,20 +48,20 @@ class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.Val
     DATA_TYPE_FLOAT64: _DataType.ValueType  # 10
     """IEEE 754 binary64."""
     DATA_TYPE_UINT16: _DataType.ValueType  # 11
-    """No op takes those below. They appear only in the Specs that ShapeService gives.
-
-    An unsigned 16-bit integer.
-    """
+    """An unsigned 16-bit integer."""
     DATA_TYPE_UINT32: _DataType.ValueType  # 12
     """An unsigned 32-bit integer."""
     DATA_TYPE_UINT64: _DataType.ValueType  # 13
     """An unsigned 64-bit integer."""
     DATA_TYPE_COMPLEX64: _DataType.ValueType  # 14
-    """Two binary32s."""
+    """Two binary32s: the real part, and then the imaginary one."""
     DATA_TYPE_COMPLEX128: _DataType.ValueType  # 15
-    """Two binary64s."""
+    """Two binary64s, in the same order."""
     DATA_TYPE_FLOAT8_E4M3FN: _DataType.ValueType  # 16
-    """As in ONNX."""
+    """No op takes those below. They appear only in the Specs that ShapeService gives.
+
+    As in ONNX.
+    """
     DATA_TYPE_FLOAT8_E4M3FNUZ: _DataType.ValueType  # 17
     """As in ONNX."""
     DATA_TYPE_FLOAT8_E5M2: _DataType.ValueType  # 18
@@ -115,20 +115,20 @@ DATA_TYPE_FLOAT32: DataType.ValueType  # 9
 DATA_TYPE_FLOAT64: DataType.ValueType  # 10
 """IEEE 754 binary64."""
 DATA_TYPE_UINT16: DataType.ValueType  # 11
-"""No op takes those below. They appear only in the Specs that ShapeService gives.
-
-An unsigned 16-bit integer.
-"""
+"""An unsigned 16-bit integer."""
 DATA_TYPE_UINT32: DataType.ValueType  # 12
 """An unsigned 32-bit integer."""
 DATA_TYPE_UINT64: DataType.ValueType  # 13
 """An unsigned 64-bit integer."""
 DATA_TYPE_COMPLEX64: DataType.ValueType  # 14
-"""Two binary32s."""
+"""Two binary32s: the real part, and then the imaginary one."""
 DATA_TYPE_COMPLEX128: DataType.ValueType  # 15
-"""Two binary64s."""
+"""Two binary64s, in the same order."""
 DATA_TYPE_FLOAT8_E4M3FN: DataType.ValueType  # 16
-"""As in ONNX."""
+"""No op takes those below. They appear only in the Specs that ShapeService gives.
+
+As in ONNX.
+"""
 DATA_TYPE_FLOAT8_E4M3FNUZ: DataType.ValueType  # 17
 """As in ONNX."""
 DATA_TYPE_FLOAT8_E5M2: DataType.ValueType  # 18

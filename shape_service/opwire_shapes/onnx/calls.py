@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from onnx import AttributeProto, TensorProto, defs
 
 from opwire_ops import dtypes
-from opwire_ops.errors import CannotInfer, InvalidArgument
+from opwire_ops.errors import BadDtype, CannotInfer
 from opwire_ops.spec import Spec
 from opwire_shapes.context import Context
 from opwire_shapes.onnx.decoding import attribute_value, damaged, dtype_of
@@ -142,9 +142,7 @@ class OnnxCall(Call):
             if spec and spec.dtype != dtypes.UNKNOWN:
                 kind = schema.inputs[min(n, len(schema.inputs) - 1)].type_name
                 if bound.setdefault(kind, spec.dtype) != spec.dtype:
-                    raise InvalidArgument(
-                        f"dtypes differ: {bound[kind]} and {spec.dtype}. Add a Cast.", "BAD_DTYPE"
-                    )
+                    raise BadDtype(f"dtypes differ: {bound[kind]} and {spec.dtype}. Add a Cast.")
         kinds = [
             schema.outputs[min(n, len(schema.outputs) - 1)].type_name for n in range(self._outputs)
         ]

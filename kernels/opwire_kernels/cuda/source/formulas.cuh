@@ -18,6 +18,15 @@ __device__ inline double magnitude(double x) { return fabs(x); }
 template <typename T>
 constexpr bool IS_FLOAT = T(0.5) != T(0);
 
+template <typename T>
+constexpr bool IS_SIGNED = T(-1) < T(1);
+
+template <typename T>
+__device__ inline T shifted_right(T x, uint64 count) {
+  if constexpr (IS_SIGNED<T>) return T(int64(x) >> (count < 64 ? count : 63));
+  else return count < 64 ? T(uint64(x) >> count) : T(0);
+}
+
 // NumPy's %.
 template <typename T>
 __device__ inline T floored_remainder(T x, T y) {
@@ -26,7 +35,7 @@ __device__ inline T floored_remainder(T x, T y) {
     rest = fmod(x, y);
     if (rest == 0) return copysign(rest, y);
   } else {
-    if (y == 0 || int64(y) == -1) return 0;
+    if (y == 0 || (IS_SIGNED<T> && y == T(-1))) return 0;
     rest = x % y;
   }
   return rest != 0 && (rest > 0) != (y > 0) ? T(rest + y) : rest;
@@ -44,7 +53,7 @@ __device__ inline T floored_quotient(T x, T y) {
     return exact - whole > T(0.5) ? whole + 1 : whole;
   } else {
     if (y == 0) return 0;
-    if (int64(y) == -1) return T(-uint64(x));
+    if (IS_SIGNED<T> && y == T(-1)) return T(-uint64(x));
     return T(x / y - (x % y != 0 && (x > 0) != (y > 0)));
   }
 }
@@ -54,9 +63,9 @@ __device__ inline T power(T x, T y) {
   if constexpr (IS_FLOAT<T>) {
     return pow(x, y);
   } else {
-    int64 rest = y;
-    uint64 base = uint64(x), result = rest >= 0 || x == 1 || int64(x) == -1;
-    for (rest = rest >= 0 ? rest : rest & 1; rest; rest >>= 1, base *= base) {
+    bool is_negative = IS_SIGNED<T> && int64(y) < 0;
+    uint64 base = uint64(x), result = !is_negative || x == 1 || int64(x) == -1;
+    for (uint64 rest = is_negative ? y & 1 : y; rest; rest >>= 1, base *= base) {
       if (rest & 1) result *= base;
     }
     return T(result);
@@ -87,4 +96,8 @@ __device__ inline float round_to_odd(double x) {
 
 __device__ inline int64 saturate(double x, int64 least, int64 greatest) {
   return x >= double(greatest) ? greatest : x <= double(least) ? least : x == x ? int64(x) : 0;
+}
+
+__device__ inline uint64 saturate_unsigned(double x) {
+  return x >= 18446744073709551616.0 ? ~uint64(0) : x > 0 ? uint64(x) : 0;
 }

@@ -2,6 +2,7 @@
 
 using uint8 = unsigned char;
 using uint16 = unsigned short;
+using uint32 = unsigned;
 using uint64 = unsigned long long;
 using int8 = signed char;
 using int16 = short;
@@ -9,6 +10,7 @@ using int32 = int;
 using int64 = long long;
 using float32 = float;
 using float64 = double;
+struct alignas(16) complex128 { double real, imag; };  // These are only moved.
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
@@ -27,7 +29,7 @@ __device__ inline Pack<T, N> load_pack(const T* __restrict__ from, int64 valid) 
   if (N == 1 || valid >= N) return *reinterpret_cast<const Pack<T, N>*>(from);
   Pack<T, N> pack;
 #pragma unroll
-  for (int i = 0; i < N; ++i) pack.items[i] = i < valid ? from[i] : T(0);
+  for (int i = 0; i < N; ++i) pack.items[i] = i < valid ? from[i] : T{};
   return pack;
 }
 
