@@ -8,6 +8,7 @@ with ow.connect() as client:
 """
 
 from opwire import aio as aio
+from opwire import random as random
 from opwire._array import Array as Array
 from opwire._array import asarray as asarray
 from opwire._array import call as call
@@ -23,12 +24,15 @@ from opwire._gradients import value_and_grad as value_and_grad
 from opwire._gradients import vjp as vjp
 from opwire._jit import jit as jit
 from opwire._tracing import capture as capture
+from opwire_ops.errors import BadAxis as BadAxis
+from opwire_ops.errors import BadDtype as BadDtype
 from opwire_ops.errors import BadIndex as BadIndex
 from opwire_ops.errors import CannotInfer as CannotInfer
 from opwire_ops.errors import DataLoss as DataLoss
 from opwire_ops.errors import DeadlineExceeded as DeadlineExceeded
 from opwire_ops.errors import Error as Error
 from opwire_ops.errors import InvalidArgument as InvalidArgument
+from opwire_ops.errors import LinAlgError as LinAlgError
 from opwire_ops.errors import NoGradient as NoGradient
 from opwire_ops.errors import ResourceExhausted as ResourceExhausted
 from opwire_ops.errors import ShapeError as ShapeError

@@ -8,22 +8,24 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opwire import _dlpack, _indexing, _operators
-from opwire._client import Client, current_client
+from opwire import _display, _dlpack, _indexing, _operators
+from opwire._client import Client
 from opwire._convert import to_numpy
-from opwire._operands import record_call, recorder_for, stacked, to_value
-from opwire._recorder import Cell, Recorder, recorder_of, tracing
+from opwire._operands import record_call, recorder_for, recorder_on, session_for, stacked, to_value
+from opwire._promotion import kind_of
+from opwire._recorder import Cell, Recorder, recorder_of
 from opwire._session import Session
 from opwire._trees import flatten, unflatten
 from opwire_ops import dtypes
 from opwire_ops.dtypes import HostArray
-from opwire_ops.errors import CannotInfer, InvalidArgument, ShapeError
+from opwire_ops.errors import BadDtype, CannotInfer, InvalidArgument, ShapeError, quote
 from opwire_ops.spec import format_dims
 from opwire_ops.symbolic import Expr
 from opwire_ops.tape import Step, note
 from opwire_ops.value import Value
 
 Axes = int | Sequence[int] | None
+_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Array, Any], Array]:
@@ -47,11 +49,10 @@ def _operators_of(op: str) -> tuple[Callable[[Array, Any], Array], ...]:
         if (result := plain(self, other)) is NotImplemented or self._weak is not None:
             return result
         old, new = self._value, result._value
-        if _operators.kind_of(new.dtype) > _operators.kind_of(old.dtype):
-            raise InvalidArgument(
+        if kind_of(new.dtype) > kind_of(old.dtype):
+            raise BadDtype(
                 f"{op}: cannot store a {new.dtype} result in place, in an {old.dtype} array. "
-                "Write x = x + y.",
-                "BAD_DTYPE",
+                "Write x = x + y."
             )
         if new.spec.differs_in_shape(old.spec):
             raise ShapeError(
@@ -114,6 +115,18 @@ class Array(Cell):
         """With its last two axes swapped."""
         return self.transpose(*range(self.ndim - 2), -1, -2)
 
+    @property
+    def real(self) -> Array:
+        return call("real", self)[0] if self._value.dtype in dtypes.COMPLEX else self.copy()
+
+    @property
+    def imag(self) -> Array:
+        is_complex = self._value.dtype in dtypes.COMPLEX
+        return call("imag", self)[0] if is_complex else call("where", False, self, 0)[0]
+
+    def conj(self) -> Array:
+        return call("conj", self)[0] if self._value.dtype in dtypes.COMPLEX else self.copy()
+
     def transpose(self, *axes: Any) -> Array:
         """With its axes in the given order, or else reversed."""
         return call("permute_dims", self, axes=_listed(axes) or range(self.ndim)[::-1])[0]
@@ -148,7 +161,7 @@ class Array(Cell):
     def mean(
         self, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> Array:
-        floats = self if self._value.dtype in dtypes.FLOAT else self.astype("float64")
+        floats = self if self._value.dtype in dtypes.INEXACT else self.astype("float64")
         return _reduced("mean", floats, axis, out, keepdims, dtype)
 
     def min(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> Array:
@@ -174,17 +187,21 @@ class Array(Cell):
         return self._weak is not None and self._value.dtype == "int64" and not self.ndim
 
     def _real(self) -> Array:
-        return self if self._value.dtype in dtypes.REAL else self.astype("int32")
+        return self.astype("uint8") if self._value.dtype == "bool" else self
 
-    def to_device(self, device: str | Client) -> Array:
+    def to_device(self, device: str | Client, *, stream: None = None) -> Array:
         """A copy on another of its server's devices, or on another client's.
 
         The data passes through this process. Gradients flow back the same way.
         """
         here = recorder_for([self])
-        if not isinstance(here, Session):
+        if stream is not None:
+            raise InvalidArgument("to_device takes no stream. A worker orders its own work.")
+        if isinstance(here, Session):
+            return Array(_moved(self._value, session_for(device, here.client)))
+        if device not in (here.device, self.device):
             raise InvalidArgument("a captured function runs on one device. Move arrays outside it.")
-        return Array(_moved(self._value, _session_for(device, here.client)))
+        return self.copy()
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -202,10 +219,29 @@ class Array(Cell):
             raise ValueError("an opwire.Array cannot share its memory. Allow a copy.")
         return np.asarray(self._fetch(), dtype)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """`opwire.array_api`."""
+        from opwire import array_api
+
+        if api_version not in (None, *_API_VERSIONS):
+            raise InvalidArgument(
+                f"api_version must be one of {', '.join(_API_VERSIONS)}, not {quote(api_version)}."
+            )
+        return array_api
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[Any, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
         """A capsule of a copy on the host."""
         if copy is False:
             raise BufferError("an opwire.Array cannot share its memory. Allow a copy.")
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
         return _dlpack.to_capsule(self._fetch(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -238,6 +274,9 @@ class Array(Cell):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __index__(self) -> int:
         if self.ndim or self._value.dtype not in dtypes.INTEGER:
@@ -312,6 +351,9 @@ class Array(Cell):
         where = "traced" if is_traced else f"on {self.device}"
         return f"<opwire.Array {value.dtype}[{', '.join(dims)}] {where}>"
 
+    def _repr_html_(self) -> str:
+        return _display.array_as_html(self._value, self.device)
+
 
 def _reduced(op: str, x: Array, axis: Axes, out: None, keepdims: bool, dtype: Any = None) -> Array:
     if out is not None:
@@ -326,12 +368,6 @@ def _listed(arguments: tuple[Any, ...]) -> Any:
         return only.ravel().tolist()
     is_one_list = len(arguments) == 1 and isinstance(arguments[0], list | tuple | range | None)
     return arguments[0] if is_one_list else arguments
-
-
-def _session_for(device: str | Client, client: Client | None = None) -> Session:
-    if isinstance(device, Client):
-        return device._home
-    return (client or current_client())._session_for(device)
 
 
 def _moved(value: Value, target: Recorder) -> Value:
@@ -355,8 +391,7 @@ def asarray(value: Any, dtype: Any = None, *, device: str | Client | None = None
         result = Array(to_value(recorder_for([value]), value, name))
         return result if device is None else result.to_device(device)
     array = to_numpy(value, "asarray", name).copy()
-    recorder = recorder_for(()) if device is None or tracing.get() else _session_for(device)
-    return Array(recorder.snapshot(array))
+    return Array(recorder_on(device).snapshot(array))
 
 
 def from_dlpack(value: Any, *, device: str | Client | None = None) -> Array:

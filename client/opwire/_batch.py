@@ -181,7 +181,7 @@ class Batch:
             for value in call.inputs:
                 if value not in local and value is not None:
                     local[value] = len(local)
-                    if isinstance(self._sources[value], int | float):
+                    if isinstance(self._sources[value], int | float | complex):
                         scalars.setdefault(value.spec.dtype, []).append(value)
                     else:
                         imported.append(value)
@@ -236,7 +236,7 @@ class Batch:
         return [self.kept.get(root) or self._resident[root] for root in self._roots]
 
 
-def contents(value: Lazy, source: HostArray | Scalar) -> HostArray:
+def contents(value: Lazy, source: HostArray | Scalar | complex) -> HostArray:
     """A value that is still on the client, as an array."""
     if isinstance(source, np.ndarray):
         return source

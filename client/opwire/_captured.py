@@ -14,7 +14,7 @@ from opwire._trees import Structure, containers, flatten, unflatten
 from opwire_ops import dtypes
 from opwire_ops.builder import name_of
 from opwire_ops.dtypes import HostArray
-from opwire_ops.errors import InvalidArgument
+from opwire_ops.errors import BadDtype
 from opwire_ops.spec import Spec
 from opwire_ops.value import Value
 
@@ -63,7 +63,7 @@ class Captured:
     def run(self, session: Session, arguments: Any, leaves: Sequence[Any]) -> Any:
         for position, dtype in self.narrowed:
             if type(number := leaves[position]) is int and not dtypes.fits(number, dtype):
-                raise InvalidArgument(f"the number {number} does not fit {dtype}.", "BAD_DTYPE")
+                raise BadDtype(f"the number {number} does not fit {dtype}.")
         given = (*(leaves[position] for position in self.traced), *self.outside)
         inputs: list[Any] = [to_value(session, each) for each in given]
         inputs += self._constants_on(session)

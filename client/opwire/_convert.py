@@ -8,7 +8,7 @@ import numpy as np
 
 from opwire._dlpack import from_producer
 from opwire_ops import dtypes
-from opwire_ops.dtypes import FLOAT, INTEGER, HostArray
+from opwire_ops.dtypes import COMPLEX, FLOAT, INEXACT, INTEGER, HostArray
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.op import Mixing, Op
 
@@ -67,12 +67,14 @@ def is_untyped(value: Any) -> bool:
         if not (isinstance(value, list | tuple) and value):
             break
         value = value[0]
-    return type(value) in (bool, int, float, list, tuple, range)
+    return type(value) in (bool, int, float, complex, list, tuple, range)
 
 
 def _converts(array: HostArray, dtype: str) -> bool:
     """Whether Python numbers may take `dtype`: floats may round, and others must stay exact."""
-    if dtype in FLOAT or not array.size:
+    if array.dtype.kind == "c":
+        return dtype in COMPLEX
+    if dtype in INEXACT or not array.size:
         return True
     if dtype not in INTEGER:
         return array.dtype == bool
@@ -91,8 +93,9 @@ def settle_dtypes(op: Op, given: Sequence[Any], arrays: Sequence[Any]) -> list[A
         n for n, (each, value, _) in enumerate(slots) if value is not None and not each.own_dtype
     ]
     typed = [dtypes.name_of(arrays[n].dtype) for n in data if n not in untyped]
-    if not typed and any(arrays[n].dtype == np.float64 and arrays[n].size for n in data):
-        typed = ["float64"]
+    if not typed:
+        present = {arrays[n].dtype.name for n in data if arrays[n].size}
+        typed = [dtype for dtype in ("complex128", "float64") if dtype in present]
     settled = list(arrays)
     for n in untyped:
         declared, _, array = slots[n]

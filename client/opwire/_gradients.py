@@ -10,8 +10,8 @@ from opwire._operands import recorder_for, to_value
 from opwire._recorder import Cell, recorder_of, tracing
 from opwire._trees import flatten, leaves_like, unflatten
 from opwire_ops.autodiff import backpropagate
-from opwire_ops.dtypes import FLOAT
-from opwire_ops.errors import InvalidArgument, ShapeError, quote
+from opwire_ops.dtypes import FLOAT, INEXACT
+from opwire_ops.errors import BadDtype, InvalidArgument, ShapeError, quote
 from opwire_ops.tape import Tape
 from opwire_ops.value import Value
 
@@ -23,7 +23,7 @@ def _as_arrays(leaves: Sequence[Any], beside: Sequence[Any]) -> list[Any]:
     def converted(leaf: Any) -> Any:
         if isinstance(leaf, Array):
             return leaf.copy()
-        if type(leaf) is float:
+        if type(leaf) in (float, complex):
             return Array(to_value(recorder_for(first), leaf), frozenset())
         return Array(to_value(recorder_for(first), leaf)) if is_array_like(leaf) else leaf
 
@@ -31,7 +31,7 @@ def _as_arrays(leaves: Sequence[Any], beside: Sequence[Any]) -> list[Any]:
 
 
 def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, Cell) and leaf._value.dtype in FLOAT
+    return isinstance(leaf, Cell) and leaf._value.dtype in INEXACT
 
 
 def _seed(output: Value, cotangent: Any) -> Value:
@@ -57,7 +57,7 @@ def vjp(
     ``pullback(cotangents)`` takes a tree shaped like the outputs, in which None is zero. It gives
     a tuple with one gradient for each argument, shaped like that argument, and may be called more
     than once. Arguments may be nested in lists, tuples and dicts. The gradient of anything but
-    a float array or a float is None.
+    a real or complex float, or an array of them, is None.
 
     Raises:
         InvalidArgument: From the pullback, if a gradient must flow through an op that has none.
@@ -79,7 +79,7 @@ def vjp(
         seeds = [
             (output, _seed(output, cotangent))
             for output, cotangent in zip(outputs, given)
-            if output and output.dtype in FLOAT and cotangent is not None
+            if output and output.dtype in INEXACT and cotangent is not None
         ]
         gradients = zip(watched, backpropagate(tape, steps, seeds, watched))
         arrays = (value and Array(found or _zeros(value)) for value, found in gradients)
@@ -105,7 +105,7 @@ def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
 
 
 def _check_loss(loss: Any, has_aux: bool) -> None:
-    if _is_float(loss) and loss.size == 1:
+    if isinstance(loss, Array) and loss._value.dtype in FLOAT and loss.size == 1:
         return
     remedy = "Sum it, or use ow.vjp." if isinstance(loss, Array) or has_aux else "See has_aux."
     raise InvalidArgument(
@@ -139,10 +139,9 @@ def value_and_grad(
         chosen = _as_arrays(chosen, flatten((args, kwargs))[0])
         for leaf in chosen:
             if not (leaf is None or _is_float(leaf)):
-                raise InvalidArgument(
+                raise BadDtype(
                     f"grad can differentiate only by floats, not by {quote(leaf)}. Cast it, or "
-                    "leave it out of argnums.",
-                    "BAD_DTYPE",
+                    "leave it out of argnums."
                 )
         result, pullback = vjp(of_chosen, *unflatten(structure, chosen))
         if has_aux and not (isinstance(result, list | tuple) and len(result) == 2):

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from opwire._convert import to_numpy
+from opwire._elements import mirrored
 from opwire._operands import recorder_for, stacked, to_value
+from opwire._pending import Lazy
 from opwire._recorder import Cell, Recorder
-from opwire_ops.catalog.elementwise import where
+from opwire_ops.catalog.elementwise import minimum, where
 from opwire_ops.catalog.indexing import put_along_axis, take
 from opwire_ops.catalog.masks import masked_select
 from opwire_ops.catalog.shaping import expand_dims
@@ -93,10 +95,16 @@ def _bound(given: Any, default: int) -> Dim:
 
 
 def _check_range(indices: Any, size: Dim, axis: int) -> None:
-    if isinstance(size, int) and not isinstance(indices, Expr) and np.size(indices):
-        for end in (np.min(indices), np.max(indices)):
-            if not -size <= int(end) < size:
-                raise BadIndex(f"index {end} is out of range for axis {axis}, of size {size}.")
+    if isinstance(indices, np.ndarray):
+        for end in (indices.min(), indices.max()) if indices.size else ():
+            _check_range(int(end), size, axis)
+    elif isinstance(size, int) and isinstance(indices, int) and not -size <= indices < size:
+        raise BadIndex(f"index {indices} is out of range for axis {axis}, of size {size}.")
+
+
+def as_positions(indices: Value) -> Value:
+    """Any integers as int64. One that is too large stays out of range, and does not wrap."""
+    return (minimum(indices, INT64_MAX) if indices.dtype == "uint64" else indices).astype("int64")
 
 
 def _parse(recorder: Recorder, x: Value, index: Any) -> _Key:
@@ -208,7 +216,7 @@ class _Picker:
             return masked_select(recorder.arange(size), item.reshape([size]))
         if isinstance(item, np.ndarray) and isinstance(size, int):
             return recorder.snapshot(np.where(item < 0, item + size, item))
-        places = (recorder.snapshot(item) if isinstance(item, np.ndarray) else item).astype("int64")
+        places = as_positions(recorder.snapshot(item) if isinstance(item, np.ndarray) else item)
         # Combined with others, an index must first be checked, and counted from the front.
         return places if len(self._picks) == 1 else take(recorder.arange(size), places)
 
@@ -221,6 +229,8 @@ def read(cell: Cell, index: Any) -> Value:
     """``cell[index]``."""
     recorder = recorder_for((cell, *_cells(index)))
     x = recorder.adopt(cell)
+    if type(x) is Lazy and (element := mirrored(x, _cells(index))) is not None:
+        return recorder.snapshot(element)
     key = _parse(recorder, x, index)
     _, view = _region_and_view(x, key)
     if not key.picks:

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from opwire._client import current_client
+from opwire._client import Client, current_client
 from opwire._convert import is_untyped, settle_dtypes, to_numpy
+from opwire._device import Device
 from opwire._recorder import Cell, Recorder, recorder_of, tracing
 from opwire._session import Session
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attrs, plain_item
 from opwire_ops.catalog.creation import full
 from opwire_ops.dtypes import FLOAT, INTEGER
-from opwire_ops.errors import Error, InvalidArgument, NoGradient
+from opwire_ops.errors import BadDtype, Error, InvalidArgument, NoGradient
 from opwire_ops.op import Mixing, Op, find_op
 from opwire_ops.spec import MAX_RANK
 from opwire_ops.symbolic import Expr
@@ -21,8 +22,14 @@ from opwire_ops.tape import open_tapes
 from opwire_ops.value import Computed, Value
 
 # The dtypes of numbers that have no array beside them.
-NUMBER_TYPES: dict[type, str] = {bool: "bool", int: "int64", float: "float64", Expr: "int64"}
-_EXAMPLES = {"bool": True, "int64": 1, "float64": 0.5}
+NUMBER_TYPES: dict[type, str] = {
+    bool: "bool",
+    int: "int64",
+    float: "float64",
+    complex: "complex128",
+    Expr: "int64",
+}
+_EXAMPLES = {"bool": True, "int64": 1, "float64": 0.5, "complex128": 1j}
 
 
 def recorder_for(operands: Iterable[object]) -> Recorder:
@@ -33,6 +40,19 @@ def recorder_for(operands: Iterable[object]) -> Recorder:
         if isinstance(each, Cell) and (recorder := recorder_of(each._value)) is not found:
             found = recorder if found is None else _common(found, recorder)
     return found or current_client()._home
+
+
+def session_for(device: str | Client, client: Client | None = None) -> Session:
+    """`client`, or else the current one, is the one whose devices a plain name counts among."""
+    if isinstance(device, Client):
+        return device._home
+    owner = device.client if isinstance(device, Device) else client or current_client()
+    return owner._session_for(device)
+
+
+def recorder_on(device: str | Client | None, operands: Iterable[object] = ()) -> Recorder:
+    """Where a new array goes. A captured function runs on one device, whichever it names."""
+    return recorder_for(operands) if device is None or tracing.get() else session_for(device)
 
 
 def _common(a: Recorder, b: Recorder) -> Recorder:
@@ -79,9 +99,10 @@ def to_value(recorder: Recorder, operand: Any, dtype: str | None = None) -> Valu
         return value.astype(dtype)
     if own := NUMBER_TYPES.get(type(operand)):
         dtype = dtype or own
-        if dtype in INTEGER and type(operand) is not Expr and not dtypes.fits(operand, dtype):
-            raise InvalidArgument(f"the number {operand} does not fit {dtype}.", "BAD_DTYPE")
-        return recorder.number(plain_item(operand) if type(operand) is int else operand, dtype)  # type: ignore[arg-type]
+        if type(operand) is not Expr and not dtypes.fits(operand, dtype):
+            raise BadDtype(f"the number {operand} does not fit {dtype}.")
+        is_rounded = type(operand) is int and dtype != "uint64"  # Beyond int64, to a double.
+        return recorder.number(plain_item(operand) if is_rounded else operand, dtype)  # type: ignore[arg-type]
     array = to_numpy(operand, "an operand", dtype if is_untyped(operand) else None)
     own = dtypes.name_of(array.dtype)
     value = recorder.snapshot(array.copy()) if array.ndim else recorder.number(array.item(), own)
@@ -166,7 +187,9 @@ def _record_parts(
     return op.expand(inputs, attrs)
 
 
-def record_call(name: str, inputs: Sequence[Any], attrs: Attrs) -> Sequence[Value]:
+def record_call(
+    name: str, inputs: Sequence[Any], attrs: Attrs, recorder: Recorder | None = None
+) -> Sequence[Value]:
     op = find_op(name)
     try:
         if op.signature.takes_many and len(inputs) == 1 and _is_list_of_arrays(inputs[0]):
@@ -174,7 +197,8 @@ def record_call(name: str, inputs: Sequence[Any], attrs: Attrs) -> Sequence[Valu
         given = op.bind_inputs([*map(stacked, inputs)])
         computed = _computed_attrs(op, attrs) if attrs else {}
         known = {key: 0 if key in computed else _fetched(op, key, v) for key, v in attrs.items()}
-        bound, recorder = op.bind_attrs(known), recorder_for((*given, *computed.values()))
+        bound = op.bind_attrs(known)
+        recorder = recorder or recorder_for((*given, *computed.values()))
         if computed:
             return _record_parts(recorder, op, _values(recorder, op, given), bound, computed)
         return recorder.apply(op, _values(recorder, op, given), bound)

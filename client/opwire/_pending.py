@@ -66,7 +66,7 @@ class Call:
         self.outputs: Sequence[weakref.ref[Lazy]] | None = None
 
 
-Source: TypeAlias = Call | Handle | HostArray | Scalar
+Source: TypeAlias = Call | Handle | HostArray | Scalar | complex
 
 
 class Lazy(Value):
@@ -75,11 +75,14 @@ class Lazy(Value):
     Attributes:
         is_gathered: It is a snapshot that a call has used.
         backup: Its contents, if they are to be uploaded again should the worker lose them.
+        reads: How many times one of its elements has been read.
+        mirror: Its contents, once those reads have made it worth fetching.
     """
 
-    __slots__ = ("__weakref__", "backup", "is_gathered", "source")
+    __slots__ = ("__weakref__", "backup", "is_gathered", "mirror", "reads", "source")
 
     def __init__(self, builder: Builder, spec: Spec, source: Source) -> None:
         self.builder, self.spec, self.tapes = builder, spec, ()
-        self.source, self.is_gathered = source, False
+        self.source, self.is_gathered, self.reads = source, False, 0
         self.backup: HostArray | None = None
+        self.mirror: HostArray | None = None

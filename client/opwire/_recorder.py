@@ -13,7 +13,7 @@ from opwire_ops.dtypes import HostArray, Scalar
 from opwire_ops.symbolic import Expr
 from opwire_ops.value import Builder, Value
 
-_OUR_PACKAGES = frozenset(("opwire", "opwire_ops", "opwire_ops.catalog"))
+_OUR_PACKAGES = frozenset(("opwire", "opwire.array_api", "opwire_ops", "opwire_ops.catalog"))
 
 
 class Cell:
@@ -42,7 +42,7 @@ class Recorder(Builder):
         return
 
     @abstractmethod
-    def number(self, number: Scalar | Expr, dtype: str) -> Value:
+    def number(self, number: Scalar | complex | Expr, dtype: str) -> Value:
         """A rank-0 value. `number` fits `dtype`."""
 
     @abstractmethod

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opwire._batch import Batch, contents
+from opwire._device import Device
+from opwire._elements import select, whole_of
 from opwire._flows import finish
 from opwire._handles import Handle
 from opwire._lease import Lease
@@ -47,7 +49,7 @@ class Session(Recorder):
     """Threads need no lock. Two that need the same value both compute it, and the first wins."""
 
     def __init__(self, client: Client, transport: Transport, device: str, reconnect: float) -> None:
-        self.client, self.device = client, device
+        self.client, self.device = client, Device(device, client)
         self._transport, self._reconnect = transport, reconnect
         self._lease = Lease(transport, device)
         self._summaries = Summaries()
@@ -56,7 +58,7 @@ class Session(Recorder):
     def adopt(self, cell: Cell) -> Value:
         return cell._value
 
-    def number(self, number: Scalar | Expr, dtype: str) -> Value:
+    def number(self, number: Scalar | complex | Expr, dtype: str) -> Value:
         if isinstance(number, Expr):
             raise _symbolic(str(number))
         return Lazy(self, _SCALAR_SPECS[dtype], number)
@@ -140,6 +142,12 @@ class Session(Recorder):
 
     def compute(self, cells: Sequence[Cell], *, fetch: bool) -> list[HostArray]:
         values: list[Any] = [cell._value for cell in cells]
+        reads_one = fetch and len(values) == 1 and not values[0].spec.dims
+        if reads_one and (found := whole_of(values[0])):
+            whole, forms = found
+            if whole.mirror is None:
+                [whole.mirror] = self.compute([Cell(whole)], fetch=True)
+            return [select(whole.mirror, forms)]
         sources = [value.source for value in values]
         # Fetching leaves a snapshot where it is, and evaluating has no more to do for a handle.
         remote = Call | Handle if fetch else Call | np.ndarray

@@ -90,7 +90,7 @@ class Trace(GraphBuilder, Recorder):
     def note_narrowing(self, number: Value, dtype: str) -> None:
         self.narrowed.add((number, dtype))
 
-    def number(self, number: Scalar | Expr, dtype: str) -> Value:
+    def number(self, number: Scalar | complex | Expr, dtype: str) -> Value:
         return self.full((), number, dtype)
 
     def snapshot(self, array: HostArray) -> Value:

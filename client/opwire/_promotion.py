@@ -1,0 +1,36 @@
+"""The dtype in which mixed operands meet. The rules are NumPy 2's, which extend the Array API's."""
+
+import functools
+
+import numpy as np
+
+from opwire_ops.dtypes import COMPLEX, FLOAT, HALF, INTEGER, complex_type
+
+
+def kind_of(dtype: str) -> int:
+    """0 for bool, 1 for integers, 2 for floats and 3 for complex numbers."""
+    return 3 if dtype in COMPLEX else 2 if dtype in FLOAT else int(dtype in INTEGER)
+
+
+def promoted(a: str, b: str) -> str:
+    if a == b:
+        return a
+    if a in HALF and b in HALF:
+        return "float32"
+    # NumPy knows no bfloat16, which goes wherever float16 would.
+    common = np.result_type(*("float16" if each in HALF else each for each in (a, b))).name
+    return "bfloat16" if common == "float16" and "bfloat16" in (a, b) else common
+
+
+@functools.lru_cache(4096)
+def common_dtype(*operands: tuple[str, bool]) -> str:
+    """For dtypes, each with whether it is weak: that of a Python number, which only has a kind."""
+    strong, weak = (
+        # Highest kind first, so that the order of the operands does not matter.
+        sorted((dtype for dtype, is_weak in operands if is_weak == wanted), key=kind_of)[::-1]
+        for wanted in (False, True)
+    )
+    dtype = functools.reduce(promoted, strong or weak)
+    if not weak or kind_of(weak[0]) <= kind_of(dtype):
+        return dtype
+    return complex_type(dtype) if dtype in FLOAT else weak[0]

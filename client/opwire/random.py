@@ -1,0 +1,87 @@
+"""Random arrays, made on the worker. Equal seeds give equal arrays, so use a new one for each.
+
+A seed is an int that fits in 64 bits, or a rank-0 integer Array. Under `jit` it is an input, so a
+new one captures nothing again.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from opwire._array import Array, call
+from opwire._creation import Shape, Where
+from opwire._operands import recorder_on, to_value
+from opwire_ops import dtypes
+from opwire_ops.errors import BadDtype, InvalidArgument, quote
+
+__all__ = ["integers", "normal", "uniform"]
+
+
+def _plain(number: Any) -> Any:
+    return number.item() if isinstance(number, np.generic) else number
+
+
+def _operands(device: Where, seed: int | Array, dtype: DTypeLike, *parameters: Any) -> list[Array]:
+    """The seed and then the parameters, on one device."""
+    seed, name = _plain(seed), dtypes.name_of(dtype)
+    if not (type(seed) is int or isinstance(seed, Array)):
+        raise BadDtype(f"seed must be an int or an integer Array, not {quote(seed)}.")
+    recorder = recorder_on(device, (seed, *parameters))
+    own = "uint64" if type(seed) is int and seed >= 0 else None
+    values = [to_value(recorder, seed, own), *(to_value(recorder, p, name) for p in parameters)]
+    return [*map(Array, values)]
+
+
+def _sampled(op: str, seed: Array, shape: Shape, shift: Array, scale: Array) -> Array:
+    [sample] = call(op, seed, shape=shape, dtype=shift.dtype)
+    # In place, so that parameters must stretch to the shape.
+    sample *= scale
+    sample += shift
+    return sample
+
+
+def uniform(
+    shape: Shape = (),
+    *,
+    seed: int | Array,
+    low: float | Array = 0.0,
+    high: float | Array = 1.0,
+    dtype: DTypeLike = "float64",
+    device: Where = None,
+) -> Array:
+    """Floats spread evenly over ``[low, high)``. Unless that is 0 to 1, one may round up."""
+    key, least, limit = _operands(device, seed, dtype, low, high)
+    return _sampled("random_uniform", key, shape, least, limit - least)
+
+
+def normal(
+    shape: Shape = (),
+    *,
+    seed: int | Array,
+    mean: float | Array = 0.0,
+    std: float | Array = 1.0,
+    dtype: DTypeLike = "float64",
+    device: Where = None,
+) -> Array:
+    """Floats with a normal distribution."""
+    key, centre, spread = _operands(device, seed, dtype, mean, std)
+    return _sampled("random_normal", key, shape, centre, spread)
+
+
+def integers(
+    shape: Shape = (),
+    *,
+    seed: int | Array,
+    low: int | Array = 0,
+    high: int | Array,
+    dtype: DTypeLike = "int64",
+    device: Where = None,
+) -> Array:
+    """Integers spread evenly over ``[low, high)``. Bounds that are Arrays are not checked."""
+    low, high = _plain(low), _plain(high)
+    if any(type(bound) is not int and not isinstance(bound, Array) for bound in (low, high)):
+        raise BadDtype(f"low and high must be ints or Arrays, not {quote(low)} and {quote(high)}.")
+    if type(low) is int and type(high) is int and low >= high:
+        raise InvalidArgument(f"low must be below high, but they are {low} and {high}.")
+    return call("random_integers", *_operands(device, seed, dtype, low, high - 1), shape=shape)[0]
