@@ -19,11 +19,12 @@ SECTIONS = {
     "Large ops": "kernels.py",
     "A transformer block": "transformer.py",
     "Chains of ops": "chains.py",
+    "scikit-learn": "estimators.py",
     "Under load": "load.py",
     "Memory and start-up": "footprint.py",
     "Shape inference": "shapes.py",
 }
-PACKAGES = ("opwire", "numpy", "numba", "grpcio", "protobuf", "torch", "pyarrow")
+PACKAGES = ("opwire", "numpy", "numba", "grpcio", "protobuf", "torch", "pyarrow", "scikit-learn")
 
 
 def describe_machine() -> None:

@@ -10,6 +10,7 @@ from support.devices import TUNED
 from support.servers import GPUS, serving
 
 os.environ.pop("OPWIRE_SERVER", None)
+os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it when it is imported.
 os.environ.setdefault("OPWIRE_CACHE_DIR", str(ROOT / "build" / "kernel-cache"))
 
 

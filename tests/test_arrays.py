@@ -119,10 +119,12 @@ def test_operators_match_numpy_and_promote_as_it_does(client, name):
     apply, got, want = getattr(operator, name), [], []
     oracle = np.power if name == "pow" else apply  # NumPy's ** has shortcuts that vary by version.
     arrays = [np.array([1, 2, 3]).astype(dtype) for dtype in IN_NUMPY]
-    numbers = [] if name == "matmul" else [True, 3, 0.5, np.float32(2), np.int16(2)]
+    numbers = [] if name == "matmul" else [True, 3, 0.5, 2j, np.float32(2), np.int16(2)]
     for x, y in itertools.product(arrays, [*(array[::-1] for array in arrays), *numbers]):
         for swap in (slice(None), slice(None, None, -1)):
             try:
+                if name in ("lt", "le", "gt", "ge") and np.result_type(x, y).kind == "c":
+                    raise TypeError("only NumPy gives complex numbers an order")
                 want.append(np.asarray(oracle(*(x, y)[swap])))
             except TypeError:
                 with pytest.raises(ow.InvalidArgument, match="not supported"):

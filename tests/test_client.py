@@ -117,7 +117,8 @@ def test_attributes_may_be_numpy_values(client):
     [
         (("swiglu", CLEAN), r"Write \[x\]"),
         ((None, []), "op must be a name"),
-        (("swiglu", [CLEAN.astype(complex)]), "swiglu: input x: dtype 'complex128' is not supp"),
+        (("swiglu", [CLEAN.astype(complex)]), "swiglu: x is complex128, which is not supp"),
+        (("swiglu", [CLEAN.astype("m8[s]")]), "swiglu: input x: dtype .* is not supp"),
         (("swiglu", [[[1.0], [1.0, 2.0]]]), "cannot make a tensor of this list"),
         (("swiglu", ["text"]), "not supported"),
         (("swiglu", [{"a": 1}]), "not supported"),
@@ -282,7 +283,8 @@ def test_a_damaged_reply_is_never_returned(replies):
 def test_each_op_has_a_typed_and_documented_function(name):
     function, declared = getattr(ow, name), OPS[name].signature
     parameters = inspect.signature(function).parameters
-    assert list(parameters) == [each.name for each in (*declared.inputs, *declared.attrs)]
+    names = [each.name for each in (*declared.inputs, *declared.attrs)]
+    assert list(parameters) == names + ["device"] * (not declared.inputs)
     assert all(each.annotation is not each.empty for each in parameters.values())
     kinds = {parameters[attr.name].kind.name for attr in declared.attrs}
     assert kinds <= {"KEYWORD_ONLY" if declared.inputs else "POSITIONAL_OR_KEYWORD"}

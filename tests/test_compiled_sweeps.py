@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opwire_ops.dtypes import ANY, FLOAT
+from opwire_ops.dtypes import ANY
 from opwire_ops.op import OPS
 from support import random_graphs
 from support.cases import VALUE_CASES, assert_same, check_case, each_case
@@ -15,7 +15,7 @@ from support.devices import (
     execute,
     executor,
 )
-from support.primitives import PRIMITIVES, ROUNDED, ROUNDING, corners, primitive_call
+from support.primitives import PRIMITIVES, corners, primitive_call, rounding
 from support.random_calls import GENERATORS, random_calls
 
 pytestmark = pytest.mark.sweep
@@ -29,7 +29,8 @@ def test_case(compiled, case):
 @pytest.mark.parametrize("op", GENERATORS)
 def test_random_calls(compiled, op):
     # Each dtype and layout of these compiles several more kernels.
-    is_generated = OPS[op].is_composite or op in ("sum", "prod", "min", "max", "cumulative_sum")
+    is_generated = OPS[op].is_composite or op in ("sum", "prod", "min", "max")
+    is_generated |= op.startswith("cumulative_")
     count = 6 if op.endswith("_norm") else 12 if is_generated else 100 if compiled is TUNED else 30
     for inputs, attrs in random_calls(op, count):
         assert_matches_plain(compiled, op, inputs, attrs)
@@ -38,10 +39,9 @@ def test_random_calls(compiled, op):
 @pytest.mark.parametrize("op", PRIMITIVES)
 def test_primitives(compiled, op):
     for dtype in OPS[op].signature.inputs[-1].dtypes:
-        if dtype not in ("bfloat16", "int16", "int32"):
+        if dtype not in ("bfloat16", "int16", "int32", "uint16", "uint32"):
             inputs, want = primitive_call(op, dtype)
-            rtol = ROUNDING[dtype] if op in ROUNDED and dtype in FLOAT else 0
-            assert_same(execute(compiled, op, inputs, {}), [want], rtol, note=dtype)
+            assert_same(execute(compiled, op, inputs, {}), [want], rounding(op, dtype), note=dtype)
 
 
 @pytest.mark.parametrize("source", ["float64", "bfloat16", "int64"])

@@ -11,30 +11,32 @@ from opwire_kernels.fusion.fuser import FusedStep
 from opwire_kernels.fusion.program import FORMULAS
 from opwire_kernels.lru import Lru
 from opwire_kernels.planner import Program
-from opwire_ops.dtypes import ANY, FLOAT, INTEGER, NUMPY
+from opwire_ops.dtypes import ANY, FLOAT, INTEGER, NUMBER, NUMPY
 from opwire_ops.op import OPS
 from support import random_graphs
 from support.cases import assert_same
 from support.devices import PLAIN, assert_fused_is_unfused
-from support.primitives import PRIMITIVES, ROUNDED, ROUNDING, corners, primitive_call
+from support.primitives import PRIMITIVES, corners, primitive_call, rounding
 from support.random_calls import share
 
 LOSS = "sigmoid_cross_entropy_with_logits"
 
 
 def test_every_elementwise_op_has_a_formula():
-    assert {name for name, op in OPS.items() if op.elementwise} == {*FORMULAS, "astype"}
+    others = {"astype", "complex", "conj", "imag", "real"}
+    assert {name for name, op in OPS.items() if op.elementwise} == {*FORMULAS, *others}
 
 
 @pytest.mark.parametrize("op", PRIMITIVES)
 def test_primitives_match_numpy(client, op):
     for dtype in OPS[op].signature.inputs[-1].dtypes:
         inputs, want = primitive_call(op, dtype)
-        rtol = ROUNDING[dtype] if op in ROUNDED and dtype in FLOAT else 0
-        assert_same(client.execute(op, inputs), [want], rtol)
+        assert_same(client.execute(op, inputs), [want], rounding(op, dtype), note=dtype)
 
 
 def converted(value, dtype):
+    if isinstance(value, complex) and dtype in NUMBER:
+        value = value.real
     if dtype == "bool" or isinstance(value, int):
         return np.array(value).astype("float32" if dtype == "bfloat16" else dtype)
     if dtype in INTEGER:
@@ -49,7 +51,7 @@ def test_astype(client, source):
     for target in ANY:
         with np.errstate(all="ignore"):
             values = x.astype("float64").tolist() if source in FLOAT else x.tolist()
-            want = np.array([converted(value, target) for value in values]).astype(NUMPY[target])
+            want = np.array([converted(value, target) for value in values], NUMPY[target])
         assert_same(client.execute("astype", [x], {"dtype": target}), [want], note=target)
 
 

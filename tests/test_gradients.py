@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import opwire as ow
-from opwire_ops.dtypes import FLOAT
+from opwire_ops.dtypes import COMPLEX, FLOAT
 from opwire_ops.op import OPS
+from support import random_matrix_calls
 from support.cases import GRADIENT_CASES, arguments, array_of, assert_same, each_case
+from support.differences import assert_matches_differences
 from support.draw import Draw
 from support.primitives import PRIMITIVES
 from support.random_calls import GENERATORS, random_calls, share
@@ -18,7 +20,13 @@ from support.servers import requests
 WITHOUT_GRADIENT = {"unique", "unique_consecutive", "viterbi_decode", "warprnnt_grad"}
 NO_FLOAT_IN_AND_OUT = {
     *("all", "any", "arange", "argmax", "argmin", "argsort", "full", "isclose", "one_hot"),
-    *("searchsorted", "shape"),
+    *("searchsorted", "shape", "isin", "repeat_indices"),
+    *("random_integers", "random_normal", "random_uniform"),
+}
+DOMAINS = {
+    **dict.fromkeys(("log", "log1p", "log2", "log10", "sqrt", "pow"), (0.1, 2)),
+    **dict.fromkeys(("log_loss", "asin", "acos", "atanh", "tan"), (0.1, 0.9)),
+    "acosh": (1.1, 2),
 }
 
 
@@ -50,43 +58,16 @@ def test_case(client, case):
     )
 
 
-def assert_matches_differences(function, arrays, rng, note=""):
-    """Along one random direction for each argument, and with random cotangents."""
-    outputs, pullback = ow.vjp(function, *arrays)
-    weights = [rng.normal(size=y.shape) if y.dtype == np.float64 else None for y in outputs]
-
-    def total(*at):
-        # An infeasible CTC sequence, or an empty mean, has no finite value and no gradient.
-        terms = (
-            ow.where(ow.isfinite(y), y, 0) * w
-            for y, w in zip(function(*at), weights)
-            if w is not None
-        )
-        return sum((term.sum() for term in terms), ow.zeros(()))
-
-    directions, differences = [rng.normal(size=x.shape) for x in arrays], []
-    for n, direction in enumerate(directions):
-        up, down = (
-            [x + h * direction if m == n else x for m, x in enumerate(arrays)]
-            for h in (1e-6, -1e-6)
-        )
-        differences.append((total(*up) - total(*down)) / 2e-6)
-    gradients, differences = ow.fetch((pullback(weights), differences))
-    for x, gradient, direction, difference in zip(arrays, gradients, directions, differences):
-        assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype), note
-        np.testing.assert_allclose(
-            (gradient * direction).sum(), difference, 1e-5, 1e-6, err_msg=str(note)
-        )
-
-
 def smooth(op, inputs, attrs, rng):
-    """The call in float64, with no ties and nothing special, and the positions of its floats."""
-    chosen = [n for n, x in enumerate(inputs) if x is not None and x.dtype.name in FLOAT]
+    """The call in 64 bits, with no ties and nothing special, and the positions of its floats."""
+    chosen = [n for n, x in enumerate(inputs) if x is not None and x.dtype.name in FLOAT + COMPLEX]
     inputs = list(inputs)
     for n in chosen:
-        signs = [1] if op in ("log_loss", "log", "log1p", "sqrt", "pow") else [1, -1]
-        sizes = rng.uniform(0.1, 0.9 if op == "log_loss" else 2, inputs[n].shape)
-        inputs[n] = np.asarray(sizes * rng.choice(signs, inputs[n].shape))
+        sizes = rng.uniform(*DOMAINS.get(op, (0.1, 2)), inputs[n].shape)
+        signs = [1] if op in DOMAINS else [1, -1]
+        is_complex = inputs[n].dtype.name in COMPLEX
+        turns = np.exp(1j * rng.uniform(-3, 3, sizes.shape)) if is_complex else 1
+        inputs[n] = np.asarray(sizes * rng.choice(signs, sizes.shape) * turns)
     return inputs, {name: value for name, value in attrs.items() if name != "dtype"}, chosen
 
 
@@ -103,6 +84,7 @@ DIFFERENTIABLE = sorted(
     - WITHOUT_GRADIENT
     - NO_FLOAT_IN_AND_OUT
     - {"stop_gradient"}
+    - set(random_matrix_calls.GENERATORS)  # These are checked through the array API.
 )
 
 

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import opwire as ow
-from opwire_kernels.cpu import search, streaming, unique
-from opwire_kernels.ops import linalg, movement
+from opwire_kernels.cpu import lapack, search, streaming, unique
+from opwire_kernels.ops import factorizations, fourier, linalg, movement
 from opwire_ops.dtypes import NUMPY
-from support.cases import assert_same
+from support.cases import assert_same, comparable
 from support.devices import PLAIN, TUNED, TunedCpu, assert_matches_plain, execute
+from support.draw import Draw
 from support.large_calls import LARGE_CALLS, awkward, large_call, normal
 from support.servers import serving
 
@@ -139,3 +140,35 @@ def test_a_product_in_pieces_is_the_whole_product(monkeypatch, dtype, threads):
         x, y = (rng.integers(-9, 9, shape).astype(NUMPY[dtype]) for shape in (left, right))
         [product] = execute(device, "matmul", [x, y], {})
         np.testing.assert_array_equal(product, np.asarray(x @ y), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+@pytest.mark.parametrize("shape", [(100, 3), (3, 100), (1001, 2), (64, 1)])
+def test_the_svd_of_a_long_matrix_by_blocks(monkeypatch, shape, dtype):
+    monkeypatch.setattr(lapack, "_BLOCK", 16)
+    x = Draw(0).normal(shape, dtype)
+    assert lapack.is_tall(x) or lapack.is_tall(x.T)
+    slack, want = 300 * np.finfo(dtype).eps, np.linalg.svd(x, full_matrices=False)
+    u, s, vh = execute(TUNED, "svd", [x], {})
+    assert_same([u * s @ vh, *comparable("svd", [u, s, vh])], [x, *comparable("svd", want)], slack, slack)
+    for position in range(3):
+        alone = execute(TUNED, "svd", [x], {}, outputs=[position])
+        assert_same([abs(alone[0])], [abs(want[position])], slack, slack)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_a_long_determinant(monkeypatch, dtype):
+    monkeypatch.setattr(lapack, "LONG_DETERMINANT", 1)
+    x = np.r_[Draw(0).normal((6, 5, 5), dtype), [np.eye(5), -np.eye(5), np.zeros((5, 5))]]
+    x, slack = x.astype(dtype), 300 * np.finfo(dtype).eps
+    assert_same(execute(TUNED, "slogdet", [x], {}), np.linalg.slogdet(x), slack, slack)
+    assert_same(execute(TUNED, "det", [x], {}), [np.linalg.det(x)], slack, slack)
+
+
+def test_stacks_of_matrices_and_of_signals_in_pieces(monkeypatch):
+    monkeypatch.setattr(factorizations, "_PIECE", 200)
+    monkeypatch.setattr(fourier, "_PIECE", 40)
+    x = Draw(0).normal((5, 7, 3, 3), "float64")
+    assert_same(execute(TUNED, "solve", [x, x[0]], {}), [np.linalg.solve(x, x[0])], 1e-12, 1e-12)
+    want = np.fft.rfftn(x, axes=[3, 1])
+    assert_same(execute(TUNED, "rfftn", [x], {"axes": [3, 1]}), [want], 1e-12, 1e-12)

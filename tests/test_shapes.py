@@ -210,7 +210,7 @@ def test_cannot_infer_is_not_invalid(client, op, spec):
         (([-1], "float32"), "Give an unknown size a name"),
         (([None], "float32"), "not a size"),
         (([2.0], "float32"), "not a size"),
-        (([1], "complex64"), "not supported"),
+        (([1], "datetime64"), "not supported"),
         (([1] * 65, "bool"), "at most 64"),
         ((["N"], "int64", [1]), "fixed dims"),
         (([1], "float32", [1]), "integer tensor"),

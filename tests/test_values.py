@@ -6,7 +6,15 @@ import pytest
 import opwire as ow
 from opwire_ops.op import OPS
 from support import reference
-from support.cases import VALUE_CASES, assert_same, check_case, each_case, run_reference, tolerance
+from support.cases import (
+    VALUE_CASES,
+    assert_same,
+    check_case,
+    comparable,
+    each_case,
+    run_reference,
+    tolerance,
+)
 from support.primitives import PRIMITIVES
 from support.random_calls import GENERATORS, draws_for, random_calls
 
@@ -40,10 +48,14 @@ def test_random_calls_match_the_reference(client, op):
             continue
         valid += 1
         got = client.execute(op, inputs, attrs)
-        assert_same(got, want, *tolerance(op, want), note=(inputs, attrs))
+        allowed = tolerance(op, want)
+        assert_same(comparable(op, got), comparable(op, want), *allowed, note=(inputs, attrs))
         if len(want) > 1:
             position = valid % len(want)
-            assert_same(client.execute(op, inputs, attrs, outputs=[position]), [got[position]])
+            # Without their vectors, these values come from another algorithm.
+            slack = allowed if op in ("eig", "eigh", "svd") else ()
+            alone = client.execute(op, inputs, attrs, outputs=[position])
+            assert_same(alone, [got[position]], *slack)
     assert valid > draws_for(op, 100)
 
 

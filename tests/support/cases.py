@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from opwire import InvalidArgument
-from opwire_ops.dtypes import FLOAT, NUMPY
-from support import reference
-from support import reference_arrays as _registers_the_rest  # noqa: F401
+from opwire_ops.dtypes import COMPLEX, FLOAT, NUMPY, real_type
+from support import reference, reference_arrays, reference_matrices  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,7 +52,14 @@ def assert_same(got, want, rtol=0.0, atol=0.0, note=""):
     assert len(got) == len(want), note
     for actual, expected in zip(got, want):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), note
-        if actual.dtype.name in FLOAT:
+        if actual.dtype.name in COMPLEX:
+            is_finite = np.isfinite(expected)  # Elsewhere, allclose cannot tell the parts apart.
+            np.testing.assert_allclose(
+                actual[is_finite], expected[is_finite], rtol, atol, err_msg=str(note)
+            )
+            rest = ([x[~is_finite].real, x[~is_finite].imag] for x in (actual, expected))
+            assert_same(*rest, rtol, atol, note)
+        elif actual.dtype.name in FLOAT:
             wide = (each.astype(np.float64) for each in (actual, expected))
             np.testing.assert_allclose(*wide, rtol, atol, equal_nan=True, err_msg=str(note))
         else:
@@ -75,15 +81,31 @@ _ARITHMETIC = [
     *("lerp", "swiglu", "sigmoid_cross_entropy_with_logits", "warpctc", "warprnnt", "log_loss"),
     *("sum", "prod", "mean", "mean_all", "squared_l2_norm", "softmax", "log_softmax"),
     *("sigmoid", "swish", "elu", "leaky_relu", "layer_norm", "group_norm", "instance_norm"),
+    *("logaddexp", "var", "random_normal"),
 ]
+# The error of each element depends on the size of the others.
+_MIXING = [
+    *("cholesky", "det", "eig", "eigh", "inv", "qr", "slogdet", "solve", "svd"),
+    *("fftn", "ifftn", "rfftn", "irfftn"),
+]
+_VECTORS = {"eigh": [1], "qr": [0, 1], "svd": [0, 2]}
+
+
+def comparable(op, outputs):
+    """Without the signs and the orders that each library chooses for itself."""
+    if op in ("eig", "eigvals"):
+        return [np.sort(abs(each)) for each in outputs]
+    return [abs(each) if n in _VECTORS.get(op, ()) else each for n, each in enumerate(outputs)]
 
 
 def tolerance(op, outputs):
     """rtol and atol. Ops that only move or compare elements must be exact."""
     if op == "warprnnt_grad":  # Its reference takes differences.
         return 1e-6, 1e-8
-    rounding = _ROUNDING.get(outputs[0].dtype.name, 0) if op in _ARITHMETIC else 0
-    return rounding, min(rounding, 1e-5)
+    if op not in _ARITHMETIC + _MIXING:
+        return 0, 0
+    rounding = _ROUNDING.get(real_type(outputs[0].dtype.name), 0)
+    return (10 * rounding, 10 * rounding) if op in _MIXING else (rounding, min(rounding, 1e-5))
 
 
 def run_reference(op, inputs, attrs):

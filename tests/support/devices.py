@@ -10,7 +10,7 @@ from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.executor import run_program, run_unfused
 from opwire_kernels.planner import Program
 from opwire_ops.graph import graph_of_call
-from support.cases import assert_same, tolerance
+from support.cases import assert_same, comparable, tolerance
 
 
 class PlainCpu(CpuDevice):
@@ -49,8 +49,8 @@ def assert_matches_plain(device, op, inputs, attrs):
     except InvalidArgument as error:
         message = str(error)
     else:
-        got = execute(device, op, inputs, attrs)
-        assert_same(got, want, *tolerance(op, want), note=(op, inputs, attrs))
+        both = (comparable(op, each) for each in (execute(device, op, inputs, attrs), want))
+        assert_same(*both, *tolerance(op, want), note=(op, inputs, attrs))
         return
     with pytest.raises(InvalidArgument) as caught:
         execute(device, op, inputs, attrs)

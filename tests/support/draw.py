@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from opwire_ops.dtypes import FLOAT, INDEX, NUMPY
+from opwire_ops.dtypes import COMPLEX, FLOAT, INDEX, NUMPY, real_type
 
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan]
 
@@ -40,12 +40,18 @@ class Draw(random.Random):
         values = [self.randint(low, max(low, high)) for _ in range(math.prod(shape))]
         return np.array(values).astype(NUMPY[dtype or self.choice(INDEX)]).reshape(shape)
 
+    def normal(self, shape, dtype):
+        real, imag = np.random.default_rng(self.getrandbits(64)).normal(size=(2, *shape))
+        return np.asarray(real + 1j * imag if dtype in COMPLEX else real).astype(NUMPY[dtype])
+
     def array(self, shape, dtype, ties=False):
+        if dtype in COMPLEX:
+            return self.array([*shape, 2], real_type(dtype), ties).view(dtype).reshape(shape)
         if dtype not in FLOAT:
             limits = np.iinfo("uint8" if dtype == "bool" else dtype)
             pool = [0, 1, 0, 2] + [limits.min, limits.max, limits.max - 1] * self.chance(0.4)
             values = [self.choice(pool) for _ in range(math.prod(shape))]
-            return np.array(values, "int64").astype(dtype).reshape(shape)
+            return np.array(values, dtype).reshape(shape)
         special = 0.2 * self.chance(0.4)
         usual = (lambda: self.randint(-2, 2) / 2) if ties else (lambda: self.gauss(0, 3))
         values = [

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from opwire_ops.dtypes import FLOAT, HALF, NUMPY
+from opwire_ops.dtypes import COMPLEX, FLOAT, HALF, NUMPY, real_type
 from opwire_ops.op import OPS
 
 
 def _pow(x, y):
-    if x.dtype.kind == "f":
+    if x.dtype.kind in "fc":
         return np.power(x, y)
 
     def exact(base, exponent):
@@ -19,26 +19,45 @@ def _pow(x, y):
     return np.array(wrapped, "uint64").astype(x.dtype).reshape(np.broadcast(x, y).shape)
 
 
+def _complex(real, imag):
+    return np.stack(np.broadcast_arrays(real, imag), -1).view(f"c{2 * real.itemsize}")[..., 0]
+
+
 _SAME_IN_NUMPY = """
 abs add bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
 ceil cos divide equal exp expm1 floor floor_divide greater greater_equal isfinite isinf isnan less
 less_equal log log1p logical_and logical_not logical_or logical_xor maximum minimum multiply
 negative not_equal remainder round sign sin sqrt subtract tanh where
+acos acosh asin asinh atan atan2 atanh conj copysign cosh hypot imag log10 log2 nextafter real
+signbit sinh tan trunc
 """
-PRIMITIVES = {**{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()}, "pow": _pow}
+PRIMITIVES = {name: getattr(np, name) for name in _SAME_IN_NUMPY.split()}
+PRIMITIVES |= {"pow": _pow, "complex": _complex}
 # Their last bits depend on the library that computes them.
-ROUNDED = ("cos", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh")
+ROUNDED = (
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "hypot"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
 ROUNDING = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 4e-7, "float64": 1e-15}
 
 
+def rounding(op, dtype):
+    """The relative error that is allowed."""
+    if dtype in COMPLEX:
+        return 8 * ROUNDING[real_type(dtype)]
+    return ROUNDING[dtype] if op in ROUNDED and dtype in FLOAT else 0
+
+
 def corners(dtype):
+    if dtype in COMPLEX:  # The array API's own suite has the infinite cases.
+        return np.array([0, 1, -4, 1j, 0.3 - 2.7j, -0.5 + 0.25j, -2 - 1j, np.nan * 1j], dtype)
     if dtype == "bool":
         return np.array([False, True])
     if dtype not in FLOAT:
         limits = np.iinfo(dtype)
-        return np.array([0, 1, -1, 7, -7, 100, limits.min, limits.min + 1, limits.max]).astype(
-            dtype
-        )
+        ends = np.array([limits.min, limits.min + 1, limits.max // 2 + 1, limits.max], dtype)
+        return np.r_[np.array([0, 1, -1, 7, -7, 100]).astype(dtype), ends]
     values = [0.0, 1, 0.3, 2.7, 1e-7, 1e-40, 88.7, 300, 65520, 3e9, 1e19, 1e300, np.inf, np.nan]
     values.append(1 + 2**-11 + 2**-40)  # Rounds up to float16, but down by way of float32.
     with np.errstate(over="ignore"):
@@ -56,4 +75,6 @@ def primitive_call(op, dtype):
         result = PRIMITIVES[op](
             *(x.astype("float32") if x.dtype.name in HALF else x for x in inputs)
         )
-        return inputs, result if result.dtype == bool else result.astype(NUMPY[dtype])
+        return inputs, result.astype(
+            NUMPY[dtype]
+        ) if dtype in HALF and result.dtype != bool else result

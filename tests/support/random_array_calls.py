@@ -4,7 +4,20 @@ import math
 
 import numpy as np
 
-from opwire_ops.dtypes import ANY, FLOAT, NUMBER, NUMPY, REAL, WIDE
+from opwire_ops.dtypes import (
+    ANY,
+    COMPLEX,
+    FLOAT,
+    INTEGER,
+    NUMBER,
+    NUMERIC,
+    NUMPY,
+    REAL,
+    UNSIGNED,
+    WIDE,
+)
+
+TOTAL_TYPES = [None] * 4 + [*NUMERIC]
 
 
 def region(draw, shape):
@@ -40,7 +53,10 @@ def region(draw, shape):
 
 def moderate(draw, shape, dtype):
     """Finite values whose sums and products are exact, so that no order of terms is better."""
-    quarters = draw.integers(shape, -6 * (dtype != "uint8"), 6, "int64")
+    if dtype in COMPLEX:
+        real, imag = moderate(draw, [2, *shape], "float64")
+        return np.asarray(real + 1j * imag, dtype)
+    quarters = draw.integers(shape, -6 * (dtype not in UNSIGNED), 6, "int64")
     return np.asarray(quarters / 4 if dtype in FLOAT else quarters).astype(NUMPY[dtype])
 
 
@@ -77,13 +93,16 @@ def reduction(dtypes, exact=False, **choices):
     return generate
 
 
-def cumulative_sum(draw):
-    x = draw.integers(draw.shape(1), 0, 9, draw.choice(ANY))
-    return [x], {"axis": draw.axis(x.ndim), "dtype": draw.choice([None, *REAL])}
+def scan(most):
+    def generate(draw):
+        x = draw.integers(draw.shape(1), 0, most, draw.choice(ANY))
+        return [x], {"axis": draw.axis(x.ndim), "dtype": draw.choice(TOTAL_TYPES)}
+
+    return generate
 
 
 def matmul(draw):
-    batch, dtype, inner = draw.shape(0, 2), draw.choice(REAL), draw.size()
+    batch, dtype, inner = draw.shape(0, 2), draw.choice(NUMERIC), draw.size()
     attrs = {"transpose_x": draw.chance(0.4), "transpose_y": draw.chance(0.4)}
 
     def factor(is_inner_last):
@@ -318,6 +337,36 @@ def slice_scatter(draw):
     return [x, draw.array(draw.stretchable(shape), x.dtype.name)], attrs
 
 
+def logaddexp(draw):
+    shape, dtype = draw.shape(), draw.choice(FLOAT)
+    return [draw.array(draw.stretchable(shape), dtype) for _ in range(2)], {}
+
+
+def isin(draw):
+    dtype = draw.choice(ANY)
+    return [draw.array(draw.shape(0, 2), dtype, ties=True) for _ in range(2)], {}
+
+
+def repeat_indices(draw):
+    return [draw.integers(draw.nearly([draw.size()]), -draw.chance(0.05), 3)], {}
+
+
+def seed_and_shape(draw):
+    seed = draw.integers(draw.nearly([]), -5, draw.choice([5, 2**62]), draw.choice(INTEGER))
+    return seed, [size - draw.chance(0.03) for size in draw.shape()]
+
+
+def random_floats(draw):
+    seed, shape = seed_and_shape(draw)
+    return [seed], {"shape": shape, "dtype": draw.choice(FLOAT)}
+
+
+def random_integers(draw):
+    (seed, shape), dtype = seed_and_shape(draw), draw.choice(INTEGER)
+    bounds = (draw.array(draw.stretchable([*map(abs, shape)]), dtype) for _ in range(2))
+    return [seed, *bounds], {"shape": shape}
+
+
 FLAG = [False, True]
 
 GENERATORS = {
@@ -329,7 +378,8 @@ GENERATORS = {
     "argsort": along_axis(NUMBER, descending=FLAG),
     "broadcast_to": broadcast_to,
     "concat": concat,
-    "cumulative_sum": cumulative_sum,
+    "cumulative_prod": scan(2),
+    "cumulative_sum": scan(9),
     "elu": one(FLOAT, alpha=[1.0, 0.2, -3]),
     "expand_dims": expand_dims,
     "flip": flip,
@@ -337,26 +387,33 @@ GENERATORS = {
     "group_norm": group_norm,
     "instance_norm": instance_norm,
     "isclose": isclose,
+    "isin": isin,
     "kron": kron,
     "layer_norm": layer_norm,
     "leaky_relu": one(FLOAT, negative_slope=[0.01, 2, -0.5]),
     "log_loss": log_loss,
     "log_softmax": along_axis(FLOAT, ties=False),
+    "logaddexp": logaddexp,
     "matmul": matmul,
-    "max": reduction(REAL, initial=[None, None, 0.5, -7]),
-    "mean": reduction(FLOAT),
+    "max": reduction(NUMBER, initial=[None, None, 0.5, -7]),
+    "mean": reduction(FLOAT + COMPLEX),
     "mean_all": one(FLOAT),
-    "min": reduction(REAL),
+    "min": reduction(NUMBER),
     "mv": mv,
     "permute_dims": permute_dims,
-    "prod": reduction(ANY, exact=True, dtype=[None, *REAL]),
+    "prod": reduction(ANY, exact=True, dtype=TOTAL_TYPES),
     "put_along_axis": put_along_axis,
+    "random_integers": random_integers,
+    "random_normal": random_floats,
+    "random_uniform": random_floats,
     "reduce_as": reduce_as,
     "relu": one(FLOAT),
+    "repeat_indices": repeat_indices,
     "reshape": reshape,
+    "roll": along_axis(ANY, shift=[0, 1, -1, 3, -10, 2**63 - 1, -(2**63)]),
     "shape": one(ANY),
     "sigmoid": one(FLOAT),
-    "sign": one(REAL),
+    "sign": one(NUMBER),
     "slice": slice_,
     "slice_scatter": slice_scatter,
     "softmax": along_axis(FLOAT, ties=False),
@@ -367,13 +424,14 @@ GENERATORS = {
     "squeeze": squeeze,
     "stack": stack,
     "stop_gradient": one(ANY),
-    "sum": reduction(ANY, exact=True, dtype=[None, *REAL]),
+    "sum": reduction(ANY, exact=True, dtype=TOTAL_TYPES),
     "swish": one(FLOAT),
     "take": take,
     "take_along_axis": take_along_axis,
     "tile": tile,
     "topk": along_axis(REAL, k=[0, 1, 1, 2, 3], largest=FLAG),
     "trace": trace,
+    "var": reduction(FLOAT, correction=[0, 0, 1, 1.5]),
     "viterbi_decode": viterbi_decode,
     "warprnnt": warprnnt,
     "warprnnt_grad": warprnnt_grad,

@@ -5,8 +5,8 @@ import os
 
 import numpy as np
 
-from opwire_ops.dtypes import ANY, FLOAT, INDEX, NUMPY, REAL, WIDE
-from support import random_array_calls
+from opwire_ops.dtypes import ANY, FLOAT, INDEX, NUMBER, NUMPY, WIDE
+from support import random_array_calls, random_matrix_calls
 from support.draw import Draw
 
 
@@ -35,11 +35,11 @@ def masked_select(draw):
 
 
 def searchsorted(draw):
-    shape, dtype = draw.shape(1), draw.choice(REAL)
+    shape, dtype = draw.shape(1), draw.choice(NUMBER)
     sequence = draw.array(shape, dtype, ties=True)
     sequence = np.sort(sequence.astype("float64" if dtype in FLOAT else dtype)).astype(NUMPY[dtype])
     sought = draw.nearly([*shape[:-1], draw.size()]) if len(shape) > 1 else draw.shape()
-    values = draw.array(sought, dtype if draw.chance(0.6) else draw.choice(REAL), ties=True)
+    values = draw.array(sought, dtype if draw.chance(0.6) else draw.choice(NUMBER), ties=True)
     return [sequence, values], {"right": draw.chance(0.5), "out_int32": draw.chance(0.3)}
 
 
@@ -71,7 +71,7 @@ def unbind(draw):
 
 
 def unique(draw):
-    x = draw.array(draw.shape(), draw.choice(REAL), ties=True)
+    x = draw.array(draw.shape(), draw.choice(ANY), ties=True)
     axis = draw.axis(x.ndim) if draw.chance(0.5) else None
     return [x], {"axis": axis, "dtype": draw.choice(INDEX)}
 
@@ -143,6 +143,7 @@ def unpool3d(draw):
     return [draw.array(shape, draw.choice([*WIDE, "int64"])), indices], attrs
 
 
+_SIMPLE = random_array_calls.GENERATORS | random_matrix_calls.GENERATORS
 GENERATORS = {
     "expand_as": expand_as,
     "lerp": lerp,
@@ -161,7 +162,7 @@ GENERATORS = {
     "unique_consecutive": unique,
     "unpool3d": unpool3d,
     "warpctc": warpctc,
-    **random_array_calls.GENERATORS,
+    **_SIMPLE,
 }
 
 
@@ -172,7 +173,7 @@ def share(count):
 
 def draws_for(op, count):
     """Fewer for the many simple ops, to keep the suite short."""
-    return share(count // 2 if op in random_array_calls.GENERATORS and op != "sum" else count)
+    return share(count // 2 if op in _SIMPLE and op != "sum" else count)
 
 
 def random_calls(op, count):

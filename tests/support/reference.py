@@ -14,7 +14,10 @@ WIDE = ("float32", "float64")
 INDEX = ("int32", "int64")
 FLOAT = HALF + WIDE
 REAL = FLOAT + INDEX
-ANY = (*REAL, "bool", "uint8", "int8", "int16")
+COMPLEX = ("complex64", "complex128")
+NUMBER = (*REAL, "uint8", "uint16", "uint32", "uint64", "int8", "int16")
+NUMERIC = NUMBER + COMPLEX
+ANY = (*NUMERIC, "bool")
 
 
 class Refused(Exception):
@@ -39,7 +42,7 @@ class T(NamedTuple):
 
     @property
     def f(self):
-        return self.a.astype(np.float64)
+        return self.a.astype(np.complex128 if self.dtype in COMPLEX else np.float64)
 
     @property
     def work(self):
@@ -48,6 +51,8 @@ class T(NamedTuple):
 
 
 def tensor(dtype, data):
+    if np.iscomplexobj(data) and dtype in NUMBER:
+        data = np.real(data)
     if dtype != "bfloat16":
         return T(dtype, np.array(data).astype(dtype))
     a = np.array(data, np.float32)
@@ -121,7 +126,7 @@ def size_from(t, attr, name):
 
 def scalar(dtype, v):
     v = float(v) if isinstance(v, str) else v
-    if dtype not in FLOAT and dtype != "bool":
+    if dtype not in (*FLOAT, *COMPLEX, "bool"):
         need(
             math.isfinite(v) and np.iinfo(dtype).min <= int(v) <= np.iinfo(dtype).max,
             "scalar does not fit the dtype",
@@ -141,13 +146,15 @@ def logsoft(x, axis=-1):
 
 
 def order_key(v):
+    if isinstance(v, complex):
+        return order_key(v.real), order_key(v.imag)
     return (1, 0) if v != v else (0, v)
 
 
 @op
 def sequence_mask(x, max_len_tensor=None, max_len=-1, out_dtype="int64"):
     typed(WIDE + INDEX, x)
-    need(out_dtype in ANY, "unknown out_dtype")
+    need(out_dtype in (*NUMBER, "bool"), "unknown out_dtype")
     n = size_from(max_len_tensor, max_len, "max_len_tensor")
     if n < 0:
         need(np.isfinite(x.f).all(), "cannot derive max_len from a non-finite length", BadData)
@@ -173,8 +180,8 @@ def masked_select(x, mask):
 @op
 def searchsorted(sorted_sequence, values, out_int32=False, right=False):
     s, v = sorted_sequence, values
-    typed(REAL, s)
-    typed(REAL, v)
+    typed(NUMBER, s)
+    typed(NUMBER, v)
     need(s.ndim >= 1, "sorted_sequence must have rank >= 1")
     side = "right" if right else "left"
     if s.ndim == 1:
@@ -222,7 +229,6 @@ def unbind(input, axis=0):
 
 
 def _items(x, axis, dtype):
-    typed(REAL, x)
     need(dtype in INDEX, "dtype must be int32 or int64")
     a, axis = (x.a.reshape(-1), 0) if axis is None else (x.a, axis_of(axis, x.ndim))
     return a, axis, [np.ravel(r) for r in np.moveaxis(a, axis, 0)]

@@ -8,11 +8,13 @@ from support.reference import (
     ANY,
     FLOAT,
     INDEX,
-    REAL,
+    NUMBER,
+    NUMERIC,
     BadData,
     T,
     axes_of,
     axis_of,
+    common,
     need,
     op,
     order_key,
@@ -22,14 +24,12 @@ from support.reference import (
     tensor,
     typed,
 )
-from support.reference_models import _exact, _reduced, log_softmax
-
-NUMBER = tuple(dtype for dtype in ANY if dtype != "bool")
+from support.reference_models import _exact, _reduced, _total_type, log_softmax
 
 
 @op
 def max_(x, axis=(), keepdim=False, initial=None):
-    typed(REAL, x)
+    typed(NUMBER, x)
     axes = _reduced(x, axis)
     need(initial is not None or all(x.shape[a] for a in axes), "a reduced dim is empty")
     extra = {} if initial is None else {"initial": tensor(x.dtype, scalar(x.dtype, initial)).a}
@@ -38,7 +38,7 @@ def max_(x, axis=(), keepdim=False, initial=None):
 
 @op
 def prod(x, axis=(), dtype=None, keepdim=False):
-    dtype = dtype or (x.dtype if x.dtype in FLOAT else "int64")
+    dtype = _total_type(x, dtype)
     return tensor(dtype, _exact(tensor(dtype, x.a)).prod(_reduced(x, axis), keepdims=keepdim))
 
 
@@ -70,7 +70,7 @@ def argmin(x, axis=None, keepdim=False):
 
 @op
 def cumulative_sum(x, axis=-1, dtype=None):
-    dtype = dtype or (x.dtype if x.dtype in FLOAT else "int64")
+    dtype = _total_type(x, dtype)
     return tensor(dtype, _exact(tensor(dtype, x.a)).cumsum(axis_of(axis, x.ndim)))
 
 
@@ -112,8 +112,8 @@ def relu(x):
 
 @op
 def square(x):
-    typed(NUMBER, x)
-    return tensor(x.dtype, _exact(x) ** 2)
+    typed(NUMERIC, x)
+    return tensor(x.dtype, _exact(x) * _exact(x))
 
 
 @op
@@ -207,7 +207,7 @@ def take(x, indices, axis=0):
 
 @op
 def put_along_axis(arr, indices, values, axis=-1, reduce="assign"):
-    typed(NUMBER if reduce == "add" else ANY, arr, values)
+    typed(NUMERIC if reduce == "add" else ANY, arr, values)
     need(arr.ndim == indices.ndim, "ranks differ")
     axis = axis_of(axis, arr.ndim)
     target = (*arr.shape[:axis], indices.shape[axis], *arr.shape[axis + 1 :])
@@ -218,3 +218,84 @@ def put_along_axis(arr, indices, values, axis=-1, reduce="assign"):
         cell = (*at[:axis], places[at], *at[axis + 1 :])
         out[cell] = out[cell] + terms[at] if reduce == "add" else terms[at]
     return tensor(arr.dtype, out)
+
+
+@op
+def cumulative_prod(x, axis=-1, dtype=None):
+    dtype = _total_type(x, dtype)
+    return tensor(dtype, _exact(tensor(dtype, x.a)).cumprod(axis_of(axis, x.ndim)))
+
+
+@op
+def var(x, axis=(), correction=0, keepdim=False):
+    typed(FLOAT, x)
+    axes = _reduced(x, axis)
+    count = np.float64(math.prod(x.shape[a] for a in axes))
+    squares = ((x.f - x.f.sum(axes, keepdims=True) / count) ** 2).sum(axes, keepdims=keepdim)
+    return tensor(x.dtype, squares / (count - correction if count > correction else math.nan))
+
+
+@op
+def logaddexp(x, y):
+    typed(FLOAT, x, y)
+    common(x.shape, y.shape)
+    return tensor(x.dtype, np.logaddexp(x.f, y.f))
+
+
+@op
+def roll(x, shift, axis=0):
+    return T(x.dtype, np.roll(x.a, shift, axis_of(axis, x.ndim)))
+
+
+@op
+def isin(x, items):
+    typed(ANY, x, items)
+    return tensor("bool", (x.a[..., None] == items.a.ravel()).any(-1))
+
+
+@op
+def repeat_indices(counts):
+    need(counts.ndim == 1, "counts must be 1-D")
+    need((counts.a >= 0).all(), "negative count", BadData)
+    return tensor("int64", [n for n, count in enumerate(counts.a) for _ in range(count)])
+
+
+def _random_words(seed, shape, count):
+    """SplitMix64 in Python's ints: `count` words for each element."""
+
+    def stream(state):
+        while True:
+            z = state = (state + 0x9E3779B97F4A7C15) % 2**64
+            z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+            z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+            yield z ^ z >> 31
+
+    need(seed.ndim == 0 and min(shape, default=0) >= 0, "bad seed or shape")
+    words = stream(next(stream(int(seed.a))))
+    return [[next(words) for _ in range(count)] for _ in range(math.prod(shape))]
+
+
+@op
+def random_uniform(seed, shape, dtype="float64"):
+    digits = 8 if dtype == "bfloat16" else np.finfo(dtype).nmant + 1
+    fractions = [(word >> 64 - digits) / 2**digits for [word] in _random_words(seed, shape, 1)]
+    return tensor(dtype, np.reshape(fractions, shape))
+
+
+@op
+def random_normal(seed, shape, dtype="float64"):
+    pairs = ([(word >> 11) / 2**53 for word in pair] for pair in _random_words(seed, shape, 2))
+    values = [math.sqrt(-2 * math.log(1 - a)) * math.cos(math.tau * b) for a, b in pairs]
+    return tensor(dtype, np.reshape(values, shape))
+
+
+@op
+def random_integers(seed, low, high, shape):
+    typed(ANY, low, high)
+    words, span = _random_words(seed, shape, 2), 256**low.a.itemsize
+    bounds = (stretch(each.a, shape).ravel().tolist() for each in (low, high))
+    values = [
+        (least + ((a << 64 | b) * ((most - least) % span + 1) >> 128)) % 2**64
+        for (a, b), least, most in zip(words, *bounds)
+    ]
+    return tensor(low.dtype, np.array(values, "uint64").reshape(shape))

@@ -7,8 +7,11 @@ import numpy as np
 
 from support.reference import (
     ANY,
+    COMPLEX,
     FLOAT,
     INDEX,
+    NUMBER,
+    NUMERIC,
     REAL,
     WIDE,
     BadData,
@@ -28,12 +31,16 @@ from support.reference import (
 
 
 def _exact(t):
-    return t.f if t.dtype in FLOAT else t.a
+    return t.f if t.dtype in FLOAT + COMPLEX else t.a
+
+
+def _total_type(x, dtype):
+    return dtype or (x.dtype if x.dtype in (*FLOAT, *COMPLEX, "uint64") else "int64")
 
 
 @op
 def matmul(x, y, transpose_x=False, transpose_y=False):
-    typed(REAL, x, y)
+    typed(NUMERIC, x, y)
     need(min(x.ndim, y.ndim) >= 1, "inputs must have rank >= 1")
     a, b = (
         _exact(t).swapaxes(-1, -2) if flip and t.ndim > 1 else _exact(t)
@@ -72,7 +79,7 @@ def _reduced(x, axis):
 
 @op
 def min_(x, axis=(), keepdim=False):
-    typed(REAL, x)
+    typed(NUMBER, x)
     axes = _reduced(x, axis)
     need(all(x.shape[a] for a in axes), "a reduced dim is empty")
     return tensor(x.dtype, x.a.min(axes, keepdims=keepdim))
@@ -80,14 +87,14 @@ def min_(x, axis=(), keepdim=False):
 
 @op
 def sum_(x, axis=(), dtype=None, keepdim=False):
-    dtype = dtype or (x.dtype if x.dtype in FLOAT else "int64")
-    need(dtype in REAL, "unsupported dtype")
+    dtype = _total_type(x, dtype)
+    need(dtype in NUMERIC, "unsupported dtype")
     return tensor(dtype, _exact(tensor(dtype, x.a)).sum(_reduced(x, axis), keepdims=keepdim))
 
 
 @op
 def mean(x, axis=(), keepdim=False):
-    typed(FLOAT, x)
+    typed(FLOAT + COMPLEX, x)
     axes = _reduced(x, axis)
     return tensor(
         x.dtype, x.f.sum(axes, keepdims=keepdim) / np.float64(math.prod(x.shape[a] for a in axes))
@@ -182,7 +189,7 @@ def reduce_as(x, target):
 
 @op
 def sign(x):
-    typed(REAL, x)
+    typed(NUMBER, x)
     return tensor(x.dtype, np.sign(x.a))
 
 
