@@ -107,8 +107,11 @@ def function(signature: Signature) -> str:
 
 
 def formatted(source: str) -> str:
-    command = [Path(sys.executable).with_name("ruff"), "format", f"--stdin-filename={FUNCTIONS}"]
-    return subprocess.run(command, input=source, text=True, capture_output=True, check=True).stdout
+    ruff = Path(sys.executable).with_name("ruff")
+    for action in (["check", "--fix-only", "--select=RUF022"], ["format"]):  # RUF022 sorts __all__.
+        command = [str(ruff), *action, "--quiet", f"--stdin-filename={FUNCTIONS}"]
+        source = subprocess.check_output(command, input=source, text=True)
+    return source
 
 
 def table(heading: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:

@@ -41,7 +41,9 @@ def test_dtypes_promote_and_cast_as_in_numpy():
 def test_what_is_known_of_a_dtype(name):
     dtype = getattr(xp, name)
     for kind in KINDS:
-        assert xp.isdtype(dtype, kind) == np.isdtype(dtype, kind) == (name in INFO.dtypes(kind=kind))
+        assert (
+            xp.isdtype(dtype, kind) == np.isdtype(dtype, kind) == (name in INFO.dtypes(kind=kind))
+        )
     if name != "bool":
         function = "iinfo" if dtype.kind in "iu" else "finfo"
         ours, theirs = (getattr(module, function)(dtype) for module in (xp, np))

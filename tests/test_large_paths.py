@@ -150,7 +150,9 @@ def test_the_svd_of_a_long_matrix_by_blocks(monkeypatch, shape, dtype):
     assert lapack.is_tall(x) or lapack.is_tall(x.T)
     slack, want = 300 * np.finfo(dtype).eps, np.linalg.svd(x, full_matrices=False)
     u, s, vh = execute(TUNED, "svd", [x], {})
-    assert_same([u * s @ vh, *comparable("svd", [u, s, vh])], [x, *comparable("svd", want)], slack, slack)
+    assert_same(
+        [u * s @ vh, *comparable("svd", [u, s, vh])], [x, *comparable("svd", want)], slack, slack
+    )
     for position in range(3):
         alone = execute(TUNED, "svd", [x], {}, outputs=[position])
         assert_same([abs(alone[0])], [abs(want[position])], slack, slack)

@@ -75,9 +75,9 @@ __all__ = [
     "less",
     "less_equal",
     "log",
-    "log10",
     "log1p",
     "log2",
+    "log10",
     "log_loss",
     "log_softmax",
     "logaddexp",
@@ -759,7 +759,8 @@ def fftn(
 ) -> Array:
     """The discrete Fourier transform over some axes.
 
-    Each axis of `x` is cut, or padded with zeros, to what `s` calls for. By default it keeps its length.
+    Each axis of `x` is cut, or padded with zeros, to what `s` calls for.
+    By default it keeps its length.
 
     Args:
         x (complex64, complex128): The tensor to transform.
@@ -888,7 +889,8 @@ def ifftn(
 ) -> Array:
     """The inverse of `fftn`.
 
-    Each axis of `x` is cut, or padded with zeros, to what `s` calls for. By default it keeps its length.
+    Each axis of `x` is cut, or padded with zeros, to what `s` calls for.
+    By default it keeps its length.
 
     Args:
         x (complex64, complex128): The tensor to transform.
@@ -960,7 +962,8 @@ def irfftn(
 ) -> Array:
     """The inverse of `rfftn`.
 
-    Each axis of `x` is cut, or padded with zeros, to what `s` calls for. By default, `m` frequencies on the last of `axes` give a length of `2 * (m - 1)`.
+    Each axis of `x` is cut, or padded with zeros, to what `s` calls for.
+    By default, `m` frequencies on the last of `axes` give a length of `2 * (m - 1)`.
 
     Args:
         x (complex64, complex128): The tensor to transform.
@@ -1746,7 +1749,9 @@ def rfftn(
 ) -> Array:
     """`fftn` of a real tensor, without the frequencies that mirror others.
 
-    Each axis of `x` is cut, or padded with zeros, to what `s` calls for. By default it keeps its length. A length of `n` on the last of `axes` gives `n // 2 + 1` frequencies.
+    Each axis of `x` is cut, or padded with zeros, to what `s` calls for.
+    By default it keeps its length.
+    A length of `n` on the last of `axes` gives `n // 2 + 1` frequencies.
 
     Args:
         x (float32, float64): The tensor to transform.

@@ -93,7 +93,6 @@ def arange(
     """Evenly spaced numbers in ``[start, stop)``. A lone argument is `stop`."""
     given: list[Any] = [*map(_number, (0, start, step) if stop is None else (start, stop, step))]
     first, limit, gap = given
-    numbers: Array
     has_float = any(isinstance(each, float) for each in given)
     name = ("float64" if has_float else "int64") if dtype is None else dtypes.name_of(dtype)
     is_short = all(isinstance(each, Array) or abs(each) < dtypes.INT64_MAX for each in given)
@@ -103,12 +102,12 @@ def arange(
         raise InvalidArgument(f"arange needs finite bounds and a step that is not 0, not {given}.")
     count = max(math.ceil((limit - first) / gap) if has_float else -((first - limit) // gap), 0)
     if has_float or name not in dtypes.INTEGER:
-        numbers = _creation.arange(count, dtype="float64", device=device) * gap + first
-        return numbers.astype(name)
+        steps = _creation.arange(count, dtype="float64", device=device)
+        return (steps * float(gap) + float(first)).astype(name)
     if count and not all(dtypes.fits(end, name) for end in (first, first + (count - 1) * gap)):
         raise BadDtype(f"arange: the range from {first} to {limit} does not fit {name}.")
-    numbers = _creation.arange(count, dtype="uint64", device=device) * (gap % 2**64) + first % 2**64
-    return numbers.astype(name)
+    steps = _creation.arange(count, dtype="uint64", device=device)
+    return (steps * int(gap % 2**64) + int(first % 2**64)).astype(name)
 
 
 def linspace(
