@@ -94,6 +94,13 @@ def test_the_widest_integers_stay_exact(client):
     assert (xp.asarray(2**63 - 1) < xp.asarray(2**63, dtype=xp.uint64)).item()
 
 
+@pytest.mark.parametrize("k", [2**63 - 1, 2**63, 2**80, -(2**63), -(2**80)])
+def test_a_diagonal_may_lie_any_distance_outside_a_matrix(client, k):
+    x = xp.ones((2, 3))
+    found = xp.eye(2, k=k), xp.tril(x, k=k), xp.triu(x, k=k), xp.linalg.trace(x, offset=k)
+    assert [float(xp.sum(each)) for each in found] == [0, 6 * (k > 0), 6 * (k < 0), 0]
+
+
 def test_complex_functions_are_accurate_near_zero(client):
     z = np.complex128([1e-20 + 1e-20j, -1e-12j])
     assert_same(ow.fetch([xp.expm1(z), xp.log1p(z)]), [z + z * z / 2, z - z * z / 2], 1e-15)
@@ -111,6 +118,7 @@ MISTAKES = [
     (lambda: xp.tensordot(ones(2, 1), ones(3, 2), axes=1), ValueError, "must have size 1"),
     (lambda: xp.reshape(ones(6), (4, -1)), ValueError, "reshape"),
     (lambda: xp.squeeze(ones(2, 1), axis=0), ValueError, "must have size 1"),
+    (lambda: xp.roll(ones(2), 2**63), ValueError, "must fit in 64 bits"),
     (lambda: xp.concat([]), ValueError, "at least one"),
     (lambda: xp.stack([ones(2), ones(3)]), ValueError, "stack"),
     (lambda: xp.max(ones(0)), ValueError, "max"),

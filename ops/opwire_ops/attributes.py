@@ -73,13 +73,17 @@ def _read_scalar(item: Item) -> Item:
 
 
 # Each gives None for an item of another kind.
+def _is_huge(item: Item) -> bool:
+    return isinstance(item, float) and abs(item) >= 2**63
+
+
 _READERS: dict[str, Callable[[Item], Item]] = {
     "bool": lambda item: bool(item) if isinstance(item, int) and item in (0, 1) else None,
     "int": lambda item: item if type(item) is int else None,
     "scalar": _read_scalar,
     "str": lambda item: item if isinstance(item, str) else None,
     "dtype": lambda item: item if isinstance(item, str) else None,
-    "dim": as_dim,
+    "dim": lambda item: None if _is_huge(item) else as_dim(item),
 }
 
 
@@ -121,8 +125,7 @@ class Attr:
         except InvalidArgument as error:
             raise self._refusal(f"{self.type_name}: {error}") from None
         if None in items or isinstance(value, tuple) != self.is_list:
-            is_huge = any(isinstance(item, float) and abs(item) >= 2**63 for item in raw)
-            limit = " Integers must fit in 64 bits." * is_huge
+            limit = " Integers must fit in 64 bits." * any(map(_is_huge, raw))
             raise self._refusal(f"{self.type_name}, not {quote(given)}.{limit}")
         if self.choices and any(item not in self.choices for item in items):
             raise self._refusal(f"one of {', '.join(self.choices)}, not {quote(value)}.")

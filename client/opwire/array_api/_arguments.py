@@ -68,6 +68,13 @@ def size_of(value: Any, name: str) -> Any:
     return value if hasattr(value, "symbolic_dim") else integer(value, name)
 
 
+def diagonal_at(offset: Any) -> Any:
+    """`offset`, within int64. Every diagonal past that is outside any matrix."""
+    if not isinstance(offset, int | np.integer):
+        return offset
+    return max(-dtypes.INT64_MAX, min(int(offset), dtypes.INT64_MAX))
+
+
 def listed(value: Any) -> list[Any]:
     """One item or a sequence of them, as a list."""
     is_many = value.ndim if isinstance(value, Array | np.ndarray) else isinstance(value, Iterable)

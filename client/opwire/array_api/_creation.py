@@ -15,6 +15,7 @@ from opwire.array_api._arguments import (
     apply,
     array_of,
     choice,
+    diagonal_at,
     dtype_of,
     flat,
     promoted,
@@ -214,9 +215,9 @@ def meshgrid(*arrays: Array, indexing: Literal["xy", "ij"] = "xy") -> tuple[Arra
 
 def tril(x: Array, /, *, k: int = 0) -> Array:
     """`x` with zeros above the diagonal that is `k` above the main one."""
-    return apply("tril", x, offset=k)
+    return apply("tril", x, offset=diagonal_at(k))
 
 
 def triu(x: Array, /, *, k: int = 0) -> Array:
     """`x` with zeros below the diagonal that is `k` above the main one."""
-    return apply("triu", x, offset=k)
+    return apply("triu", x, offset=diagonal_at(k))

@@ -18,6 +18,7 @@ from opwire.array_api._arguments import (
     array_of,
     axis_of,
     choice,
+    diagonal_at,
     inexact,
     integer,
     promoted,
@@ -189,7 +190,8 @@ def matrix_power(x: Array, n: int, /) -> Array:
 
 def diagonal(x: Array, /, *, offset: int = 0) -> Array:
     """The diagonal of each matrix that is `offset` above the main one."""
-    return apply("diagonal", matrices(x, "diagonal"), offset=offset, axis1=-2, axis2=-1)
+    stack = matrices(x, "diagonal")
+    return apply("diagonal", stack, offset=diagonal_at(offset), axis1=-2, axis2=-1)
 
 
 def trace(x: Array, /, *, offset: int = 0, dtype: DType | None = None) -> Array:
