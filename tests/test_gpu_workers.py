@@ -94,6 +94,8 @@ def test_arrays_move_between_devices(two_gpus):
         y, z = x.to_device("cuda:1"), ow.asarray(np.float32([3, 4]), device="cpu")
         devices = [each.device for each in (x, x.to_device("cuda"), y + 1, z, ow.ones_like(z))]
         assert devices == ["cuda:0", "cuda:0", "cuda:1", "cpu", "cpu"]
+        made = ow.ones_like(z, device="cuda:1"), ow.zeros_like([1], device="cpu")
+        assert [(each.device, each.tolist()) for each in made] == [("cuda:1", [1, 1]), ("cpu", [0])]
         with pytest.raises(ow.InvalidArgument, match=r"on cuda:0 and on cuda:1\. Move one"):
             x + y
         with pytest.raises(ow.InvalidArgument, match="no cuda:2"):

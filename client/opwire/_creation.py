@@ -69,20 +69,28 @@ def ones(shape: Shape, dtype: DTypeLike = "float64", *, device: Where = None) ->
     return full(shape, 1, dtype, device=device)
 
 
-def full_like(x: ArrayLike, fill_value: complex | Array, dtype: DTypeLike | None = None) -> Array:
-    """An Array of one value, with the shape and device of `x`, and by default its dtype."""
-    like = x if isinstance(x, Array) else asarray(x)
+def full_like(
+    x: ArrayLike,
+    fill_value: complex | Array,
+    dtype: DTypeLike | None = None,
+    *,
+    device: Where = None,
+) -> Array:
+    """An Array of one value, with the shape of `x`, and by default its dtype and device."""
+    like = x if isinstance(x, Array) else asarray(x, device=device)
     name = dtypes.name_of(like.dtype if dtype is None else dtype)
+    if device is not None:
+        return full(like.shape, fill_value, name, device=device)
     if isinstance(fill_value, Array):
         return call("expand_as", fill_value.astype(name), like)[0]
     return _filled(recorder_for([like]), like.shape, fill_value, name)
 
 
-def zeros_like(x: ArrayLike, dtype: DTypeLike | None = None) -> Array:
-    """An Array of zeros, with the shape and device of `x`, and by default its dtype."""
-    return full_like(x, 0, dtype)
+def zeros_like(x: ArrayLike, dtype: DTypeLike | None = None, *, device: Where = None) -> Array:
+    """An Array of zeros, with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: ArrayLike, dtype: DTypeLike | None = None) -> Array:
-    """An Array of ones, with the shape and device of `x`, and by default its dtype."""
-    return full_like(x, 1, dtype)
+def ones_like(x: ArrayLike, dtype: DTypeLike | None = None, *, device: Where = None) -> Array:
+    """An Array of ones, with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 1, dtype, device=device)

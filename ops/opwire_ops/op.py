@@ -181,9 +181,9 @@ class Op:
             if (spec := named.get(each.name)) is None:
                 continue
             if spec.dtype not in each.dtypes:
+                choices = " or ".join(", ".join(each.dtypes).rsplit(", ", 1))
                 raise BadDtype(
-                    f"{each.name} is {spec.dtype}, which is not supported. "
-                    f"Cast it to {' or '.join(each.dtypes)}."
+                    f"{each.name} is {spec.dtype}, which is not supported. Cast it to {choices}."
                 )
             if not each.own_dtype:
                 shared[each.name] = spec.dtype
