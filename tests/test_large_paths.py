@@ -20,6 +20,7 @@ def always_streaming(monkeypatch):
     monkeypatch.setattr(streaming, "_SHORTEST_ROW", 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("always_streaming")
 @pytest.mark.parametrize(
     "name",

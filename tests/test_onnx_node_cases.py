@@ -62,7 +62,7 @@ def variant(model, inputs, rng, gives_constants, hides_sizes):
 @pytest.mark.parametrize(
     ("gives_constants", "hides_sizes", "is_short", "least_exact"),
     [
-        (False, False, True, 0.83),
+        pytest.param(False, False, True, 0.83, marks=pytest.mark.models),
         (True, False, True, 0.96),
         pytest.param(True, True, True, 0.95, marks=pytest.mark.models),
         pytest.param(False, True, True, 0.75, marks=pytest.mark.models),

@@ -86,6 +86,7 @@ def test_small_work_loads_no_compiler(tmp_path):
     assert lerp_in_new_process(100, tmp_path) == "False 0\n"
 
 
+@pytest.mark.slow
 def test_kernels_are_compiled_once_unless_their_file_is_damaged(tmp_path):
     assert lerp_in_new_process(200_000, tmp_path / "here") == "True 1\n"
     moved = (tmp_path / "here").rename(tmp_path / "there")
@@ -95,6 +96,7 @@ def test_kernels_are_compiled_once_unless_their_file_is_damaged(tmp_path):
     assert lerp_in_new_process(200_000, moved) == "True 1\n"
 
 
+@pytest.mark.slow
 def test_an_unusable_cache_folder_is_no_obstacle(tmp_path):
     (tmp_path / "file").touch()
     assert lerp_in_new_process(200_000, tmp_path / "file" / "cache") == "True 1\n"
