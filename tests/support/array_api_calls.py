@@ -41,7 +41,8 @@ class Sampler(Draw):
         if self.smooth and dtype in INEXACT:
             return self.normal(shape, dtype)
         if dtype in COMPLEX:
-            return np.round(self.normal(shape, dtype) * 2, 0 if self.chance(0.5) else 3) + 0
+            rounded = np.round(self.normal(shape, dtype) * 2, 0 if self.chance(0.5) else 3) + 0
+            return np.asarray(rounded)  # At rank 0, arithmetic gives a NumPy scalar.
         return self.array(shape, dtype, ties=self.chance(0.5))
 
     def x(self, group=ALL, least=0, most=3):

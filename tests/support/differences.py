@@ -29,7 +29,7 @@ def assert_matches_differences(function, arrays, rng, note=""):
     directions, differences = [_noise_like(x, rng) for x in arrays], []
     for n, direction in enumerate(directions):
         up, down = (
-            [x + h * direction if m == n else x for m, x in enumerate(arrays)]
+            [np.asarray(x + h * direction) if m == n else x for m, x in enumerate(arrays)]
             for h in (1e-6, -1e-6)
         )
         differences.append((total(*up) - total(*down)) / 2e-6)
