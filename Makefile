@@ -11,9 +11,11 @@ PROTOC_VENV := .venv-protoc
 PACKAGES_protoc := grpcio-tools==1.81.1 mypy-protobuf==5.1.0
 PACKAGES_ray := 'ray[client]==2.61.*' numpy
 PACKAGES_triton := nvidia-pytriton==0.7.0
+HAS_HAPROXY := PATH="$$PATH:/usr/sbin" command -v haproxy >/dev/null
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: demo test test-kernels test-models test-slow test-deploy soak bench bench-peers
-.PHONY: bytecode wheels lint format generate clean
+.PHONY: cluster-env test-cluster bytecode wheels lint format generate clean
 
 demo: $(VENV)/.base  ## Compute and decode a real CTC batch on a private server
 	$(BIN)/python examples/speech.py
@@ -33,13 +35,20 @@ test-slow: $(VENV)/.test  ## Install from wheels and from git, move 2 GiB, and r
 test-deploy: $(VENV)/.test $(VENV)/.deploy  ## Build the images and use them, with Docker or podman
 	$(BIN)/python -m pytest -m deploy
 
+cluster-env: $(VENV)/.test $(VENV)/.cluster bytecode  ## Install Ray, and HAProxy from Debian's packages
+	$(HAS_HAPROXY) || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq haproxy; }
+
+test-cluster:  ## Use a real Ray cluster and HAProxy, with no network. Needs cluster-env first
+	@test -e $(VENV)/.cluster && $(HAS_HAPROXY) || { echo "Run make cluster-env first."; exit 1; }
+	$(BIN)/python scripts/isolated.py $(BIN)/python -m pytest -m cluster
+
 soak: $(VENV)/.test  ## Five minutes of clients and faults, and then 100,000 bad messages
 	SOAK_SECONDS=300 FUZZ_MESSAGES=100000 $(BIN)/python -m pytest -s tests/test_soak.py tests/test_fuzz.py
 
 wheels: $(VENV)/.base  ## Build opwire and opwire-client into dist/
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist . ./client
 
-bench: $(VENV)/.bench bytecode bench-peers  ## Time calls, ops, load and shapes beside their peers
+bench: $(VENV)/.bench $(VENV)/.cluster bytecode bench-peers  ## Time calls, ops, load and shapes beside their peers
 	$(BIN)/python benchmarks/run.py
 
 # Each needs an environment of its own, and is left out of the tables if it cannot be installed.
@@ -80,7 +89,7 @@ $(VENV)/.test: $(VENV)/.base
 	$(INSTALL) --editable '.[test$(addprefix $(COMMA),$(CUDA))]'
 	touch $@
 
-$(VENV)/.lint $(VENV)/.deploy $(VENV)/.models $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.lint $(VENV)/.cluster $(VENV)/.deploy $(VENV)/.models $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable '.[$*]'
 	touch $@
 

@@ -6,7 +6,7 @@
 ARG BASE=docker.io/library/python:3.12-slim
 
 FROM ${BASE} AS build
-# cuda13, or cuda12 for older drivers. Empty is the CPU alone.
+# cuda13, or cuda12 for older drivers, and ray, with commas between. Empty is the CPU alone.
 ARG EXTRA=
 # pip reads these. With PIP_NO_INDEX=1 it takes everything from docker/wheels.
 ARG PIP_INDEX_URL
@@ -19,8 +19,8 @@ COPY docker/wheels /wheels
 COPY pyproject.toml .
 RUN python3 -m venv /opt/opwire \
  && python -c "import os, tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-extra = os.environ.get('EXTRA'); \
-print(*project['dependencies'], *project['optional-dependencies'][extra] if extra else [], sep='\n')" \
+extras = [project['optional-dependencies'][name] for name in os.environ.get('EXTRA', '').split(',') if name]; \
+print(*sum(extras, project['dependencies']), sep='\n')" \
     > requirements.txt \
  && pip install --quiet --requirement requirements.txt
 
@@ -35,7 +35,8 @@ COPY shape_service shape_service
 ARG CAPABILITIES="80 86 89 90"
 RUN pip install --quiet --no-deps . \
  && pip uninstall --quiet --yes pip setuptools \
- && OPWIRE_CACHE_DIR=/cache python -P -m opwire_kernels.precompile ${EXTRA:+--cuda $CAPABILITIES} \
+ && case "$EXTRA" in *cuda*) gpus="--cuda $CAPABILITIES";; *) gpus=;; esac \
+ && OPWIRE_CACHE_DIR=/cache python -P -m opwire_kernels.precompile $gpus \
  && chmod -R a+rX /cache
 
 

@@ -7,6 +7,7 @@ import opwire as ow
 from support import emulated_gpu
 from support.cases import ROOT
 from support.devices import TUNED
+from support.mock_gpus import two_gpus_in
 from support.servers import GPUS, serving
 
 os.environ.pop("OPWIRE_SERVER", None)
@@ -33,6 +34,11 @@ def shapes(server):
     """A client for calls that only the shape service answers."""
     with ow.connect(server.address, timeout=120) as connected:
         yield connected
+
+
+@pytest.fixture
+def two_gpus(tmp_path):
+    return two_gpus_in(tmp_path)
 
 
 def open_gpu(name):

@@ -1,8 +1,7 @@
 """Finding GPUs and routing to them, in a real server whose driver is a mock that reports two."""
 
-import importlib.util
 import os
-import subprocess
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -11,57 +10,8 @@ import opwire as ow
 from opwire_protos.tensors import encode_tensors
 from opwire_protos.v1.op_service_pb2 import ExecuteRequest
 from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
-from support import emulated_gpu
-from support.cases import ROOT
 from support.servers import opwire, serving, wait_until, worker
 from support.wire import open_channel
-
-pytestmark = pytest.mark.skipif(
-    not (emulated_gpu.is_available() and importlib.util.find_spec("cupy")),
-    reason="needs g++ 12 or later, and a cuda extra",
-)
-
-_DRIVER = b"int cuInit(int) { return 0; } int cuDeviceGetCount(int* n) { *n = 2; return 0; }"
-
-_EMULATE = """
-import contextlib, os, sys, types
-
-def open_gpu(index):
-    if str(index) in os.environ["BROKEN_GPUS"]:
-        raise RuntimeError("it fell off the bus")
-    from support.emulated_gpu import EmulatedGpu
-
-    class Gpu(EmulatedGpu):
-        # As after an illegal address: once its fault file was there, every launch fails.
-        faulted = False
-
-        def is_broken(self):
-            return self.faulted
-
-        def launch_blocks(self, *arguments):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(os.path.join(os.path.dirname(__file__), f"fault-{index}"))
-                self.faulted = True
-            if self.is_broken():
-                raise RuntimeError("cudaErrorIllegalAddress")
-            super().launch_blocks(*arguments)
-
-    return Gpu()
-
-sys.modules["opwire_kernels.cuda.device"] = types.SimpleNamespace(CudaDevice=open_gpu)
-"""
-
-
-@pytest.fixture
-def two_gpus(tmp_path):
-    command = [emulated_gpu.COMPILER, "-shared", "-fPIC", "-x", "c++", "-", "-o", "libcuda.so.1"]
-    subprocess.run(command, input=b'extern "C" {%s}' % _DRIVER, cwd=tmp_path, check=True)
-    (tmp_path / "sitecustomize.py").write_text(_EMULATE)
-    return {
-        "LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', tmp_path)}",
-        "PYTHONPATH": f"{tmp_path}:{ROOT / 'tests'}",
-        "BROKEN_GPUS": "",
-    }
 
 
 def test_each_gpu_gets_a_worker_and_requests_go_where_they_ask(two_gpus):
@@ -106,6 +56,12 @@ def test_arrays_move_between_devices(two_gpus):
         wait_until(lambda: worker(client, "cuda:0").resident_bytes)
         with ow.connect(server.address, device="cuda"):
             assert ow.zeros(1).device == "cuda:1"
+
+
+def test_clients_that_connect_together_are_spread_out(two_gpus):
+    with serving("--services=op", env=two_gpus) as server, ExitStack() as stack:
+        clients = [stack.enter_context(ow.connect(server.address)) for _ in range(4)]
+        assert [ow.zeros(1, device=each).device for each in clients] == ["cuda:0", "cuda:1"] * 2
 
 
 def test_a_sticky_error_costs_one_gpus_arrays_and_no_others(two_gpus, tmp_path):

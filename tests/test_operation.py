@@ -36,6 +36,7 @@ def test_every_flag_is_a_variable_and_is_documented(flag, monkeypatch):
         "--log-level": "error",
         "--log-format": "json",
         "--insecure": "1",
+        "--ray": "auto",
     }
     value = "[::1]:7" if "listen" in flag else examples.get(flag, "7")
     value += "MiB" * bool(re.search("memory|size|buffered", flag))

@@ -259,6 +259,29 @@ def test_a_restart_or_a_dead_worker_loses_arrays_and_says_so(tmp_path):
         assert_lost(old)
 
 
+def test_a_session_on_the_wrong_front_says_so_and_loses_nothing(server):
+    with (
+        serving("--devices=cpu", "--services=op") as other,
+        Proxy(server.address) as proxy,
+        ow.connect(proxy.address, device="cpu") as client,
+    ):
+
+        def send_to(front):
+            proxy.lead_to(front.address)
+            proxy.cut()
+
+        ow.evaluate(x := ow.asarray([0.0, 1.0]))
+        send_to(other)
+        with pytest.raises(ow.DataLoss, match=r"another front.*x-opwire-session") as caught:
+            (x + 1).tolist()
+        assert (caught.value.reason, bool(caught.value.request_id)) == ("ARRAY_LOST", True)
+        assert client.sessions() == []
+        send_to(server)
+        assert (x + 1).tolist() == [1, 2]
+        send_to(other)
+        assert_lost(x)
+
+
 def cpu_seconds(pid):
     with open(f"/proc/{pid}/stat") as stat:
         return sum(map(int, stat.read().rpartition(")")[2].split()[11:13])) / os.sysconf(

@@ -112,19 +112,31 @@ def execute(
     return (yield from self._transport.run(request, progress)).arrays
 
 
-def graph_inputs(graph: Graph, inputs: Sequence[Any], kept: type | tuple[()] = ()) -> list[Any]:
-    """The inputs and then the constants, as NumPy arrays unless they are of the `kept` type."""
-    check_graph(graph)
-    _check_list("run", inputs)
+def _inputs(graph: Graph, inputs: Sequence[Any], kept: type | tuple[()] = ()) -> list[Any]:
     if len(inputs) != len(graph.inputs):
         raise InvalidArgument(f"the graph takes {len(graph.inputs)} inputs, not {len(inputs)}.")
-    arrays = [
+    return [
         value
         if isinstance(value, kept)
         else to_numpy(value, f"input {name}", spec.dtype if is_untyped(value) else None)
         for (name, spec), value in zip(graph.inputs.items(), inputs)
     ]
-    return arrays + [to_numpy(array, f"constant {name}") for name, array in graph.constants.items()]
+
+
+def graph_constants(graph: Graph) -> list[HostArray]:
+    return [to_numpy(array, f"constant {name}") for name, array in graph.constants.items()]
+
+
+def graph_inputs(graph: Graph, inputs: Sequence[Any], kept: type | tuple[()] = ()) -> list[Any]:
+    """The inputs and then the constants, as NumPy arrays unless they are of the `kept` type."""
+    check_graph(graph)
+    _check_list("run", inputs)
+    return _inputs(graph, inputs, kept) + graph_constants(graph)
+
+
+def batch_inputs(graph: Graph, batch: Any) -> list[HostArray]:
+    """A batch is a list of inputs, or the only one."""
+    return _inputs(graph, batch if isinstance(batch, list | tuple) else [batch])
 
 
 def run(self: Connection, graph: Graph, inputs: Sequence[Any]) -> Flow[list[HostArray]]:

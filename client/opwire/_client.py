@@ -5,15 +5,23 @@ import contextvars
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, Self
 
 from opwire import _calls, _shape_calls
-from opwire._connection import DEFAULT_TIMEOUT, Connection, check_device, server_for
+from opwire._connection import (
+    DEFAULT_RECONNECT,
+    DEFAULT_TIMEOUT,
+    Connection,
+    check_device,
+    server_for,
+)
 from opwire._credentials import Access
 from opwire._flows import blocking, finish
+from opwire._lease import Place
+from opwire._map import Mapper, MapProgress
 from opwire._private_server import PrivateServer
 from opwire._recorder import Cell
 from opwire._session import Session
@@ -21,8 +29,6 @@ from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.graph import Graph
 from opwire_protos.certificates import File
-
-_DEFAULT_RECONNECT = 10.0
 
 _open: list["Client"] = []
 _entered: contextvars.ContextVar[tuple["Client", ...]] = contextvars.ContextVar("_", default=())
@@ -42,13 +48,12 @@ class Client(Connection):
         device: str | None,
         timeout: float | None,
         access: Access,
-        reconnect: float = _DEFAULT_RECONNECT,
+        reconnect: float = DEFAULT_RECONNECT,
     ) -> None:
-        super().__init__(server, device, timeout, access)
-        self._reconnect = reconnect
+        super().__init__(server, device, timeout, access, reconnect)
         self._sessions: dict[str, Session] = {}
         try:
-            self._home = self._session_on(finish(self._greet()))
+            self._home = self._session_on(finish(self._greet()), device or "")
             # "cuda" keeps meaning one GPU, so that the client's arrays can meet.
             self._sessions[device or ""] = self._home
         except BaseException:
@@ -81,25 +86,61 @@ class Client(Connection):
             return self._home.run(graph, given)
         return finish(_calls.run(self, graph, given[: len(inputs)]))
 
-    def _session_on(self, worker: str) -> Session:
-        session = Session(self, self._transport, worker, self._reconnect)
-        return self._sessions.setdefault(worker, session)
+    def map(
+        self,
+        graph: Graph,
+        batches: Iterable[Any],
+        *,
+        in_flight: int = 2,
+        progress: MapProgress = None,
+    ) -> Generator[list[HostArray], None, None]:
+        """`run` a graph on each batch, on all workers of the client's device. Yields in order.
+
+        Each worker gets the graph's constants once, and a lost worker's batches go to the others.
+        An error is raised in its batch's turn, and ends the iteration.
+
+        Args:
+            graph: From `capture`.
+            batches: Any iterable, read as it is needed. Each item is a list of the graph's inputs,
+                or the array alone if it has one.
+            in_flight: The batches that a worker has at once. Up to twice as many for each worker
+                are read ahead of the last result.
+            progress: True for a bar, or a function of the batches done and in all, or None if
+                `batches` has no length.
+        """
+        mapper = Mapper(self, graph, batches, in_flight, progress)
+
+        def results() -> Generator[list[HostArray], None, None]:
+            try:
+                yield from iter(lambda: finish(mapper.next()), None)
+            finally:
+                finish(mapper.close())
+
+        return results()
+
+    def _session_on(self, place: Place, asked: str) -> Session:
+        session = Session(self, place, is_pinned=asked == place.worker)
+        return self._sessions.setdefault(place.worker, session)
 
     def _session_for(self, device: str) -> Session:
         check_device(device)
-        if device == "cuda" and self._home.device.startswith("cuda"):
+        if device == self._home.kind:
             return self._home
         if device not in self._sessions:
-            self._sessions.setdefault(device, self._session_on(finish(self._worker_for(device))))
+            place = finish(self._place_for(device))
+            self._sessions.setdefault(device, self._session_on(place, device))
         return self._sessions[device]
+
+    def _note_move(self, session: Session, old_name: str) -> None:
+        if old_name and self._sessions.get(old_name) is session:
+            self._sessions.pop(old_name, None)
+        self._sessions.setdefault(session.device, session)
 
     def close(self) -> None:
         """Cancel what is running, free the arrays, disconnect, and stop any private server."""
         with suppress(ValueError):
             _open.remove(self)
-        if self._transport.is_open and not self._private:
-            for session in set(self._sessions.values()):
-                session.end()
+        finish(self._say_goodbye())
         self._disconnect()
 
     def __enter__(self) -> Self:
@@ -116,7 +157,7 @@ def connect(
     *,
     device: str | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
-    reconnect: float = _DEFAULT_RECONNECT,
+    reconnect: float = DEFAULT_RECONNECT,
     token: str | None = None,
     tls: bool | None = None,
     tls_ca: File | None = None,
@@ -130,7 +171,7 @@ def connect(
         address: ``"HOST:PORT"`` or ``"unix:PATH"``. By default, the one in ``OPWIRE_SERVER``.
             Without either, this starts a private server that ends with the client.
         device: ``"cpu"``, ``"cuda"`` for the least loaded GPU, or ``"cuda:1"``. By default, a GPU
-            if the server has one.
+            if the server has one. On a cluster, ``"cpu"`` is the least loaded CPU worker.
         timeout: The most seconds that one call may take, or None for no limit.
         reconnect: The most seconds that work on Arrays waits for a lost connection to come back.
         token: The caller's secret, for a server that has a token file.

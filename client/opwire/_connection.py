@@ -1,9 +1,12 @@
 """What the blocking client and the asyncio one share: a channel, and perhaps a private server."""
 
 import os
+import time
+from collections.abc import Iterable
 
 from opwire._credentials import Access, Credentials
-from opwire._flows import Flow
+from opwire._flows import Flow, Wait
+from opwire._lease import Lease, Place
 from opwire._private_server import PrivateServer
 from opwire._transport import Transport
 from opwire_ops.errors import DeadlineExceeded, InvalidArgument, Unavailable, quote
@@ -13,7 +16,9 @@ from opwire_protos.addresses import parse_address
 from opwire_protos.v1.op_service_pb2 import GetStatusRequest, GetStatusResponse, Protocols
 
 DEFAULT_TIMEOUT = 3600.0
+DEFAULT_RECONNECT = 10.0
 _CONNECT_SECONDS = 5.0
+_GOODBYE_SECONDS = 1.0
 _LONGEST_TIMEOUT = 1e8  # Three years. Timers overflow on infinity.
 
 
@@ -50,9 +55,15 @@ class Connection:
     """
 
     def __init__(
-        self, server: str | PrivateServer, device: str | None, timeout: float | None, access: Access
+        self,
+        server: str | PrivateServer,
+        device: str | None,
+        timeout: float | None,
+        access: Access,
+        reconnect: float = DEFAULT_RECONNECT,
     ) -> None:
-        self.device = device
+        self.device, self._reconnect = device, reconnect
+        self._leases: set[Lease] = set()
         self._private = server if isinstance(server, PrivateServer) else None
         address = server.address if isinstance(server, PrivateServer) else parse_address(server)
         timeout = min(timeout or _LONGEST_TIMEOUT, _LONGEST_TIMEOUT)
@@ -64,27 +75,53 @@ class Connection:
         """The server's address."""
         return str(self._transport.address)
 
-    def _greet(self) -> Flow[str]:
+    def _greet(self) -> Flow[Place]:
         try:
-            return (yield from self._worker_for(self.device or "", _CONNECT_SECONDS))
+            return (yield from self._place_for(self.device or "", _CONNECT_SECONDS))
         except DeadlineExceeded:
             raise Unavailable(
                 f"nothing at {self.address} answers. Check the address and any firewall."
             ) from None
 
-    def _worker_for(self, device: str, limit: float = _LONGEST_TIMEOUT) -> Flow[str]:
-        """The name of the one worker that `device` stands for now."""
-        return (yield from self._handshake(versions.SPOKEN, device, limit)).device
+    def _place_for(self, device: str, limit: float = _LONGEST_TIMEOUT) -> Flow[Place]:
+        """Where a new session on `device` belongs."""
+        status = yield from self._handshake(versions.SPOKEN, device, limit, for_session=True)
+        return Place(status.device, status.instance)
 
     def _handshake(
-        self, usable: Protocols, device: str = "", limit: float = _LONGEST_TIMEOUT
+        self,
+        usable: Protocols,
+        device: str = "",
+        limit: float = _LONGEST_TIMEOUT,
+        for_session: bool = False,
     ) -> Flow[GetStatusResponse]:
         """The server's status, if it speaks one of the `usable` protocols."""
         request = GetStatusRequest(device=device, protocols=usable, client_version=VERSION)
+        request.for_session = for_session
         reply = yield from self._transport.unary("OpService/GetStatus", request, limit)
         status = GetStatusResponse.FromString(reply)
         versions.check_protocols(usable, VERSION, status.protocols, status.version)
         return status
+
+    def _new_lease(self, place: Place) -> Lease:
+        self._leases.add(lease := Lease(self._transport, place))
+        return lease
+
+    def _end_leases(self, leases: Iterable[Lease]) -> Flow[None]:
+        """They end whether or not the flow is run, which waits briefly for the workers to know."""
+        ending = self._leases.intersection(leases)
+        self._leases -= ending
+        answers = [lease.end() for lease in ending if self._transport.is_open]
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+
+        def waiting() -> Flow[None]:
+            for each in answers:
+                yield Wait(each, deadline)
+
+        return waiting()
+
+    def _say_goodbye(self) -> Flow[None]:
+        return self._end_leases(() if self._private else self._leases.copy())
 
     def _disconnect(self) -> None:
         self._transport.close()

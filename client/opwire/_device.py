@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from opwire._client import Client
+    from opwire._session import Session
 
 
 class Device(str):
@@ -15,10 +16,11 @@ class Device(str):
     """
 
     client: Client
+    session: Session | None  # It still leads there if the session has moved to another worker.
 
-    def __new__(cls, name: str, client: Client) -> Self:
+    def __new__(cls, name: str, client: Client, session: Session | None = None) -> Self:
         device = super().__new__(cls, name)
-        device.client = client
+        device.client, device.session = client, session
         return device
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:

@@ -4,6 +4,7 @@ A flow is a generator that never blocks. It yields a `Wait`, and is resumed with
 """
 
 import functools
+import math
 import time
 from collections.abc import Callable, Generator
 from queue import Empty, SimpleQueue
@@ -60,6 +61,52 @@ def finish(flow: Flow[T]) -> T:
         return done.value  # type: ignore[no-any-return]
     finally:
         flow.close()
+
+
+class Crowd:
+    """Flows that run side by side, inside another. An error in one is raised in that one."""
+
+    def __init__(self) -> None:
+        self._waits: dict[Flow[None], Wait] = {}
+        self._stirred = Mailbox()  # Flows that may be able to go on.
+        self._soonest = math.inf
+
+    def start(self, flow: Flow[None]) -> None:
+        self._resume(flow, None)
+
+    def _resume(self, flow: Flow[None], arrival: object) -> None:
+        if previous := self._waits.pop(flow, None):
+            previous.mailbox.on_arrival = None
+        try:
+            wait = self._waits[flow] = flow.send(arrival)
+        except StopIteration:
+            return
+        self._soonest = min(self._soonest, wait.deadline)
+        wait.mailbox.on_arrival = functools.partial(self._stirred.put, flow)
+        if not wait.mailbox.is_empty():
+            self._stirred.put(flow)
+
+    def advance(self, deadline: float) -> Flow[None]:
+        """Wait until one of them can go on, and let it."""
+        self.catch_up((yield Wait(self._stirred, min(deadline, self._soonest))))
+
+    def catch_up(self, flow: Flow[None] | None = None) -> None:
+        """Resume those that need not wait."""
+        while flow := flow or self._stirred.take(0):
+            if (wait := self._waits.get(flow)) and not wait.mailbox.is_empty():
+                self._resume(flow, wait.mailbox.take(0))
+            flow = None
+        if (now := time.monotonic()) >= self._soonest:
+            for flow, wait in [*self._waits.items()]:
+                if wait.deadline <= now:
+                    self._resume(flow, wait.mailbox.take(0))
+            self._soonest = min((each.deadline for each in self._waits.values()), default=math.inf)
+
+    def close(self) -> None:
+        while self._waits:
+            flow, wait = self._waits.popitem()
+            wait.mailbox.on_arrival = None
+            flow.close()
 
 
 def blocking(start: Callable[P, Flow[T]]) -> Callable[P, T]:

@@ -3,9 +3,10 @@
 import math
 import os
 import time
-from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
+from opwire._flows import Mailbox
 from opwire._handles import Handles, Ticket
 from opwire._transport import Transport
 from opwire_ops.errors import Error
@@ -14,16 +15,24 @@ from opwire_protos.v1.session_pb2 import RenewSessionRequest, RenewSessionRespon
 _RENEWALS_PER_LEASE = 4
 _IDLE_SECONDS = 1.0  # Releases ride on requests, unless there is none for this long.
 _RENEW_SECONDS = 5.0
-_GOODBYE_SECONDS = 1.0
+_DISPLACED_SECONDS = 30.0
+DISPLACED = ("WRONG_FRONT", "WORKER_LOST")  # A session may have to begin again elsewhere.
+
+
+class Place(NamedTuple):
+    """A worker, and the run of the front that it is behind."""
+
+    worker: str
+    instance: str
 
 
 class Lease:
-    def __init__(self, transport: Transport, device: str) -> None:
+    def __init__(self, transport: Transport, place: Place) -> None:
         self.handles = Handles()
-        self._transport, self._device, self._id = transport, device, os.urandom(16)
+        self._transport, self.place, self._id = transport, place, os.urandom(16)
         self._seconds, self._last_contact = 4 * _IDLE_SECONDS, time.monotonic()
-        self._is_started = False
-        self._orders: SimpleQueue[SimpleQueue[None] | None] = SimpleQueue()
+        self._is_started, self._quiet_until = False, 0.0
+        self._orders: SimpleQueue[Mailbox | None] = SimpleQueue()
 
     def reference(self) -> tuple[SessionRef, set[Ticket]]:
         """What a message must carry, and what to `confirm` when it is answered."""
@@ -32,23 +41,26 @@ class Lease:
             self._transport.in_background(self._keep_alive)
             self._is_started = True
         release = [ticket.number for ticket in due]
-        return SessionRef(id=self._id, device=self._device, release=release), due
+        worker, instance = self.place
+        return SessionRef(id=self._id, device=worker, instance=instance, release=release), due
 
     def confirm(self, released: set[Ticket], seconds: float) -> None:
         self.handles.confirm(released)
+        self._quiet_until = 0.0
         self._seconds, self._last_contact = seconds or math.inf, time.monotonic()
 
     def hurry(self) -> None:
         """Send what is due now."""
         self._orders.put(None)
 
-    def end(self) -> None:
-        """Tell the worker, if that can be done at once. Else the lease runs out."""
+    def end(self) -> Mailbox:
+        """Tell the worker, and then the mailbox. If that fails, the lease runs out."""
+        done = Mailbox()
         if self._is_started:
-            done: SimpleQueue[None] = SimpleQueue()
             self._orders.put(done)
-            with suppress(Empty):
-                done.get(timeout=_GOODBYE_SECONDS)
+        else:
+            done.put(True)
+        return done
 
     def _keep_alive(self) -> None:
         while self._transport.is_open:
@@ -56,13 +68,15 @@ class Lease:
             try:
                 done = self._orders.get(timeout=min(period / 2, _IDLE_SECONDS))
             except Empty:
-                silence = time.monotonic() - self._last_contact
+                if (now := time.monotonic()) < self._quiet_until:
+                    continue
+                silence = now - self._last_contact
                 if silence < (min(period, _IDLE_SECONDS) if self.handles.due else period):
                     continue
                 done = None
             self._renew(end=done is not None)
             if done is not None:
-                done.put(None)
+                done.put(True)
                 return
 
     def _renew(self, end: bool) -> None:
@@ -71,7 +85,9 @@ class Lease:
         request = RenewSessionRequest(session=session, end=end)
         try:
             reply = self._transport.call_now("OpService/RenewSession", request, _RENEW_SECONDS)
-        except Error:
+        except Error as error:
             self._last_contact = last_contact  # So the next turn tries again.
+            if error.reason in DISPLACED:  # That lasts, and each try is a line in the server's log.
+                self._quiet_until = time.monotonic() + min(self._seconds / 8, _DISPLACED_SECONDS)
         else:
             self.confirm(due, RenewSessionResponse.FromString(reply).lease_seconds)

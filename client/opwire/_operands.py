@@ -46,8 +46,9 @@ def session_for(device: str | Client, client: Client | None = None) -> Session:
     """`client`, or else the current one, is the one whose devices a plain name counts among."""
     if isinstance(device, Client):
         return device._home
-    owner = device.client if isinstance(device, Device) else client or current_client()
-    return owner._session_for(device)
+    if isinstance(device, Device):
+        return device.session or device.client._session_for(device)
+    return (client or current_client())._session_for(device)
 
 
 def recorder_on(device: str | Client | None, operands: Iterable[object] = ()) -> Recorder:

@@ -15,15 +15,14 @@ from opwire._device import Device
 from opwire._elements import select, whole_of
 from opwire._flows import finish
 from opwire._handles import Handle
-from opwire._lease import Lease
+from opwire._lease import DISPLACED, Place
 from opwire._pending import Call, Compiled, Lazy
 from opwire._recorder import Cell, Recorder, calling_line, tracing
 from opwire._summaries import Summaries
-from opwire._transport import Transport
 from opwire_ops import dtypes
 from opwire_ops.attributes import Attrs, symbols_in
 from opwire_ops.dtypes import HostArray, Scalar
-from opwire_ops.errors import CannotInfer, DataLoss, InvalidArgument, ResourceExhausted
+from opwire_ops.errors import CannotInfer, DataLoss, Error, InvalidArgument, ResourceExhausted
 from opwire_ops.forms import Form, form_of
 from opwire_ops.graph import Graph
 from opwire_ops.ledger import Ledger
@@ -48,12 +47,16 @@ new_ledger = functools.partial(Ledger, itertools.count())
 class Session(Recorder):
     """Threads need no lock. Two that need the same value both compute it, and the first wins."""
 
-    def __init__(self, client: Client, transport: Transport, device: str, reconnect: float) -> None:
-        self.client, self.device = client, Device(device, client)
-        self._transport, self._reconnect = transport, reconnect
-        self._lease = Lease(transport, device)
+    def __init__(self, client: Client, place: Place, is_pinned: bool) -> None:
+        self.client, self.device = client, Device(place.worker, client, self)
+        self._is_pinned = is_pinned  # Its worker was asked for by name, and no other will do.
+        self._lease = client._new_lease(place)
         self._summaries = Summaries()
         self._recorded = self._gathered = 0
+
+    @property
+    def kind(self) -> str:
+        return self.device.partition(":")[0]
 
     def adopt(self, cell: Cell) -> Value:
         return cell._value
@@ -168,27 +171,31 @@ class Session(Recorder):
         ]
 
     def _send(
-        self, roots: Sequence[Lazy], fetch: bool, sweep: bool = False
+        self, roots: Sequence[Lazy], fetch: bool, sweep: bool = False, may_move: bool = True
     ) -> tuple[list[Handle], list[HostArray]]:
-        lease = self._lease
+        lease, client = self._lease, self.client
+        if not lease.place.worker:  # The server had none when the client connected.
+            self._move_from(lease.place)
+        place = lease.place
         is_due = sweep or self._summaries.pinned >= MAX_PENDING_BYTES
         batch = Batch(lease.handles, roots, self._summaries.take() if is_due else ())
         request_id, ticket = lease.handles.new()
         session, released = lease.reference()
         try:
             request = batch.request(session, request_id.number, fetch)
-            reply = finish(self._transport.run(request, patience=self._reconnect))
+            reply = finish(client._transport.run(request, patience=client._reconnect))
         except BaseException as error:
             lease.handles.due.add(ticket)  # Releasing a request cancels it.
             lease.hurry()
             self._summaries.take()  # Work that was given up must not come back unasked.
-            if getattr(error, "reason", "") == "WORKER_LOST" and batch.reads_resident:
-                raise DataLoss(
-                    f"the {self.device} worker died or hung, and its arrays are gone. "
-                    "Upload or compute them again.",
-                    "ARRAY_LOST",
-                ) from None
-            raise
+            if not (isinstance(error, Error) and error.reason in DISPLACED):
+                raise
+            if batch.reads_resident:
+                raise self._loss(error) from None
+            if not (may_move and self._move_from(place)):
+                raise
+            del batch
+            return self._send(roots, fetch, may_move=False)
         lease.confirm(released, reply.response.evaluated.lease_seconds)
         if batch.restore_backups(reply):
             del batch
@@ -197,8 +204,30 @@ class Session(Recorder):
         self._summaries.forget(batch.kept)
         return handles, reply.arrays
 
-    def end(self) -> None:
-        self._lease.end()
+    def _loss(self, cause: Error) -> DataLoss:
+        why = (
+            f"the {self.device} worker died or hung, and its arrays are gone. "
+            "Upload or compute them again."
+        )
+        loss = DataLoss(str(cause) if cause.reason == "WRONG_FRONT" else why, "ARRAY_LOST")
+        loss.request_id = cause.request_id
+        return loss
+
+    def _move_from(self, old: Place) -> bool:
+        """Go on behind the front that answers now, and on another worker if this one is gone.
+
+        Gives whether the session is now somewhere else. Its arrays do not come along.
+        """
+        try:
+            place = finish(self.client._place_for(old.worker))
+        except Error as error:
+            if self._is_pinned or error.reason not in ("WORKER_LOST", "NO_SUCH_DEVICE"):
+                raise
+            place = finish(self.client._place_for(self.kind))
+        if self._lease.place is old and place != old:  # Another thread may have been first.
+            self._lease.place, self.device = place, Device(place.worker, self.client, self)
+            self.client._note_move(self, old.worker)
+        return self._lease.place is not old
 
 
 def _raise_first(handles: Sequence[Handle]) -> None:

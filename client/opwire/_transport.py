@@ -31,6 +31,7 @@ from opwire._stream import Stream
 from opwire_ops.errors import DeadlineExceeded, Error, Unavailable
 from opwire_protos.addresses import Address
 from opwire_protos.errors import DETAILS_KEY, decode_error, error_class
+from opwire_protos.sessions import AFFINITY_KEY
 
 T = TypeVar("T")
 
@@ -70,6 +71,7 @@ class Transport:
         self._open_lane = private.open_lane if private else None
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_local))]
         self._credentials = credentials
+        self._metadata = (*credentials.metadata, (AFFINITY_KEY, os.urandom(12).hex()))
         self._channel = credentials.open_channel(str(address), options)
         self._run: Any = self._channel.stream_stream("/opwire.v1.OpService/Run")
         self._pid = os.getpid()
@@ -104,8 +106,7 @@ class Transport:
         try:
             with _forking.inside_grpc():
                 stub: Any = self._channel.unary_unary(f"/opwire.v1.{method}")
-                metadata = self._credentials.metadata
-                return bytes(stub(request.SerializeToString(), seconds, metadata))
+                return bytes(stub(request.SerializeToString(), seconds, self._metadata))
         except grpc.RpcError as failure:
             raise self._translate(failure) from None
         except ValueError:  # The channel is closed.
@@ -150,7 +151,7 @@ class Transport:
             return stream
         except IndexError:
             stream = Stream()
-        self.in_background(stream.hold_open, self._run, self._credentials.metadata, self._open_lane)
+        self.in_background(stream.hold_open, self._run, self._metadata, self._open_lane)
         return stream
 
     def _put_back(self, stream: Stream) -> None:

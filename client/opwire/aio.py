@@ -8,7 +8,7 @@ import asyncio
 import functools
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -16,6 +16,9 @@ from opwire import _calls, _shape_calls
 from opwire._connection import DEFAULT_TIMEOUT, Connection, server_for
 from opwire._credentials import Access
 from opwire._flows import Flow, Wait
+from opwire._map import Mapper, MapProgress
+from opwire_ops.dtypes import HostArray
+from opwire_ops.graph import Graph
 from opwire_protos.certificates import File
 
 __all__ = ["Client", "connect"]
@@ -87,8 +90,29 @@ class Client(Connection):
     sessions = _awaitable(_calls.sessions)
     end_session = _awaitable(_calls.end_session)
 
+    def map(
+        self,
+        graph: Graph,
+        batches: Iterable[Any],
+        *,
+        in_flight: int = 2,
+        progress: MapProgress = None,
+    ) -> AsyncGenerator[list[HostArray], None]:
+        """As `opwire.Client.map`, for ``async for``."""
+        mapper = Mapper(self, graph, batches, in_flight, progress)
+
+        async def results() -> AsyncGenerator[list[HostArray], None]:
+            try:
+                while (outputs := await _finish(mapper.next())) is not None:
+                    yield outputs
+            finally:
+                await _finish(mapper.close())
+
+        return results()
+
     async def close(self) -> None:
         """Cancel what is running, disconnect, and stop the private server if there is one."""
+        await _finish(self._say_goodbye())
         await asyncio.to_thread(self._disconnect)
 
     async def __aenter__(self) -> Self:

@@ -1,7 +1,7 @@
 """What a server says about itself, to and from messages."""
 
 from dataclasses import asdict, dataclass, field, fields
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
@@ -34,6 +34,7 @@ class WorkerStatus:
     memory_limit_bytes: int = 0
     queued_requests: int = 0
     compiles: int = 0
+    node: str = ""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,9 @@ def decode_session(message: session_pb2.SessionStatus) -> SessionStatus:
 
 
 def encode_status(status: ServerStatus) -> op_service_pb2.GetStatusResponse:
-    return op_service_pb2.GetStatusResponse(**asdict(status))
+    """`asdict` would take milliseconds for a cluster's workers."""
+    values: dict[str, Any] = vars(status) | {"workers": map(vars, status.workers)}
+    return op_service_pb2.GetStatusResponse(**values)
 
 
 def decode_status(message: op_service_pb2.GetStatusResponse) -> ServerStatus:

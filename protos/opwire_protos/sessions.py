@@ -4,6 +4,8 @@ from opwire_ops.errors import Error
 from opwire_protos.errors import code_of, make_error, shortened_message
 from opwire_protos.v1.session_pb2 import Failure
 
+# A client sends one random value under this metadata key on all its calls, for proxies to route by.
+AFFINITY_KEY = "x-opwire-session"
 MAX_RENEWAL_BYTES = 8 << 20  # About two million releases.
 
 

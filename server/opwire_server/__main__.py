@@ -10,7 +10,7 @@ from opwire_server import launch, process
 def main() -> int:
     """This comes before NumPy and gRPC load, which takes most of the time of a start."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its notes repeat ours, less clearly.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its threads spin. Kernels have threads of their own.
+    os.environ.update(launch.ENVIRONMENT)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # A container's first process has none.
     process.allow_many_files()
     process.keep_free_memory()

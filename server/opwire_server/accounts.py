@@ -16,10 +16,10 @@ log = logging.getLogger("opwire.worker")
 
 
 class Accounts:
-    def __init__(self, name: str, device: Device, limits: Limits) -> None:
+    def __init__(self, name: str, device: Device, limits: Limits, share: float) -> None:
         limit, subject = limits.memory_limit, f"the {name} worker's memory limit (--memory-limit)"
         if not limit or limit > device.memory:
-            limit = device.spare_memory()
+            limit = int(device.spare_memory() * share)
             subject += f", of the {format_bytes(device.memory)} that it has in all,"
         for flag, asked in {
             "--memory-limit": limits.memory_limit,

@@ -102,7 +102,8 @@ async def serve(options: Options, address: Address) -> None:
         chores = [health.follow(), _shrink_at_rest(workers)]
         chores += [each.follow() for each in gate.access.watched]
         followers = [*map(asyncio.create_task, chores)]
-        print(f"opwire {VERSION} ({', '.join(workers.all)}) is listening on {address}", flush=True)
+        names = ", ".join(worker.name for worker in workers.listed)
+        print(f"opwire {VERSION} ({names}) is listening on {address}", flush=True)
         workers.start_the_rest()
 
         await stop.wait()

@@ -4,14 +4,19 @@ import asyncio
 import errno
 import os
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeAlias
 
 from opwire_ops.errors import ResourceExhausted
+from opwire_protos import chunks
 from opwire_protos.ring import SIGNAL, Disconnected, Ring, new_memory
 from opwire_server.link import HEADER, KINDS, Frame
 
 _READ_AHEAD = 1 << 17
+
+Source: TypeAlias = Callable[[int], Awaitable[memoryview]]  # The next chunk, after so many bytes.
+Sink: TypeAlias = Callable[[bytes], Awaitable[None]]  # It takes chunks as serialized messages.
 
 
 @contextmanager
@@ -86,7 +91,27 @@ class FrontEnd:
         await self._wait_for(len(SIGNAL))
         del self._unread[: len(SIGNAL)]
 
-    def offer_ring(self) -> Ring:
+    async def upload(self, size: int, next_chunk: Source) -> None:
+        sent, chunk = 0, memoryview(b"")
+        for slot, was_used, _ in self._offer_ring().turns(size):
+            if was_used:
+                await self.wait_for_signal()
+            while slot:
+                chunk = chunk or await next_chunk(sent)
+                count = min(len(slot), len(chunk))
+                slot[:count] = chunk[:count]
+                slot, chunk, sent = slot[count:], chunk[count:], sent + count
+            self.signal()
+
+    async def download(self, size: int, write: Sink) -> None:
+        for slot, _, is_used_again in self._offer_ring().turns(size):
+            await self.wait_for_signal()
+            message = chunks.encode_chunk([slot])
+            if is_used_again:
+                self.signal()
+            await write(message)
+
+    def _offer_ring(self) -> Ring:
         """Have the worker's next payload go through this connection's own ring."""
         if self._ring:
             self.signal()
@@ -103,6 +128,11 @@ class FrontEnd:
     def offer(self, descriptors: Sequence[int]) -> None:
         with opening_files():
             socket.send_fds(self._socket, [SIGNAL], descriptors)
+
+    def cut(self) -> None:
+        """Fail whatever waits on it. Its user still closes it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())

@@ -9,10 +9,14 @@ from typing import NamedTuple
 # For ow.connect(): listen on a fresh socket, and end when standard input closes.
 PRIVATE = "--private"
 SHAPES = "shapes"  # The worker that infers shapes. The others are named after their devices.
+ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",  # Else threads hoard free memory.
+    "OPENBLAS_NUM_THREADS": "1",  # Its threads spin. Kernels have threads of their own.
+}
 
 
 class Launched(NamedTuple):
-    """A worker that waits for its settings, and ends if `control` closes."""
+    """A process that waits for its settings, and ends if `control` closes."""
 
     process: subprocess.Popen[bytes]
     control: socket.socket
@@ -21,21 +25,25 @@ class Launched(NamedTuple):
 _early: dict[str, Launched] = {}
 
 
-def launch(name: str) -> Launched:
-    if name in _early:
-        return _early.pop(name)
+def start_module(module: str, *arguments: str, stderr: int | None = None) -> Launched:
+    """Its last argument is the descriptor of its end of `control`."""
     ours, theirs = socket.socketpair()
     with theirs:
         # uvloop would fork(), and gRPC's fork handlers can crash the child. Popen runs none.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "opwire_server.worker", name, str(theirs.fileno())],
+            [sys.executable, "-P", "-m", module, *arguments, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
-            env={**os.environ, "MALLOC_ARENA_MAX": "1"},  # Else threads hoard free memory.
+            env={**os.environ, **ENVIRONMENT},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
+            stderr=stderr,
             start_new_session=True,  # Ctrl-C is for the front, which drains first.
         )
     return Launched(process, ours)
+
+
+def launch(device: str, stderr: int | None = None) -> Launched:
+    return _early.pop(device, None) or start_module("opwire_server.worker", device, stderr=stderr)
 
 
 def launch_early(name: str) -> None:

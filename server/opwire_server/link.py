@@ -1,4 +1,4 @@
-"""The protocol between the front and a worker, over a Unix socket pair.
+"""The protocol between the front and a worker, over a Unix socket pair or TCP.
 
 A connection carries one request at a time. Closing it cancels that request, unless it belongs to
 a session, whose client may send it again.
@@ -9,6 +9,8 @@ answers SEND, for their payload. It then answers RESULT, with a payload of its o
 A payload goes through a ring of shared memory, which the front names with one signal. With no
 descriptor, that is the connection's own ring, and with one, its first. With two it is a client's
 lane, which the front does not see. The worker then signals when it has sent all.
+
+Over TCP a payload follows on the connection itself, the worker's after a signal from the front.
 """
 
 import enum
@@ -64,7 +66,9 @@ class Caller(NamedTuple):
     user: str = ""
     request_id: str = ""
     peer: str = ""
-    deadline: float = math.inf  # By time.monotonic, which processes share.
+    deadline: float = (
+        math.inf
+    )  # By time.monotonic. Machines differ in that, so the time left is sent.
 
     def raise_if_expired(self) -> None:
         if time.monotonic() > self.deadline:
@@ -82,7 +86,7 @@ class Frame(NamedTuple):
         user, request_id, peer, deadline = self.caller
         names = f"{request_id}\0{peer.replace(chr(0), '@')}\0{user}".encode() if user else b""
         sizes = (len(self.message), self.payload_size)
-        return HEADER.pack(self.kind, *sizes, deadline, len(names)) + names
+        return HEADER.pack(self.kind, *sizes, deadline - time.monotonic(), len(names)) + names
 
     def error(self) -> Error:
         return decode_error(self.message) or Error("a worker sent an unreadable error.")
@@ -107,11 +111,12 @@ class WorkerEnd:
     def receive(self) -> Frame:
         # The front waits after each frame, so reading ahead takes nothing of the next.
         data = self._filled(self._socket.recv(4096), HEADER.size)
-        kind, length, _, deadline, names = HEADER.unpack_from(data)
+        kind, length, _, seconds, names = HEADER.unpack_from(data)
         data = self._filled(data, start := HEADER.size + names)
         request_id, peer, user = data[HEADER.size : start].decode().split("\0", 2)
         message = self._filled(data[start:], length)
-        return Frame(KINDS[kind], message, 0, Caller(user, request_id, peer, deadline))
+        caller = Caller(user, request_id, peer, time.monotonic() + seconds)
+        return Frame(KINDS[kind], message, 0, caller)
 
     def _filled(self, data: bytes, count: int) -> bytes:
         while len(data) < count:
@@ -163,3 +168,35 @@ class WorkerEnd:
     def raise_if_cancelled(self) -> None:
         if self.is_closed():
             raise Disconnected
+
+
+class _TcpWorkerEnd(WorkerEnd):
+    def receive_payload(self, size: int, consume: Callable[[memoryview], object]) -> None:
+        self.send(Frame(Kind.SEND, payload_size=size))
+        buffer = memoryview(bytearray(min(size, chunks.CHUNK_BYTES)))
+        while size:
+            with _as_disconnected():
+                if not (count := self._socket.recv_into(buffer[:size], 0, socket.MSG_WAITALL)):
+                    raise Disconnected
+            consume(buffer[:count])
+            size -= count
+
+    def send(self, frame: Frame, payload: Sequence[memoryview] = ()) -> None:
+        with _as_disconnected():
+            super().send(frame)
+            if payload:
+                self._filled(b"", len(SIGNAL))
+                for part in payload:
+                    self._socket.sendall(part)
+
+
+@contextmanager
+def _as_disconnected() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise Disconnected from None
+
+
+def worker_end(connection: socket.socket) -> WorkerEnd:
+    return (WorkerEnd if connection.family == socket.AF_UNIX else _TcpWorkerEnd)(connection)

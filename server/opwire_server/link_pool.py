@@ -1,20 +1,20 @@
-"""The front's connections to one worker process. Each holds one of its threads."""
+"""The front's connections to one life of a worker. Each holds one of its threads."""
 
-import asyncio
-import socket
 import time
+import weakref
 from collections import deque
 
 from opwire_protos.ring import Disconnected
-from opwire_server.front_end import FrontEnd, opening_files
+from opwire_server.front_end import FrontEnd
+from opwire_server.lives import Life
 
 _UNUSED_SECONDS = 3.0
 
 
 class LinkPool:
-    def __init__(self, control: socket.socket) -> None:
-        control.setblocking(False)
-        self.control = control
+    def __init__(self, life: Life) -> None:
+        self._life = life
+        self._all: weakref.WeakSet[FrontEnd] = weakref.WeakSet()
         self._idle: deque[tuple[FrontEnd, float]] = deque()
         self._is_closed = False
 
@@ -22,19 +22,11 @@ class LinkPool:
         return self._idle.pop()[0] if self._idle else None
 
     async def open(self) -> FrontEnd:
-        while not self._is_closed:
-            try:
-                with opening_files():
-                    return self._connect()
-            except BlockingIOError:  # The worker is behind with a burst of them.
-                await asyncio.sleep(0.01)
-        raise Disconnected
-
-    def _connect(self) -> FrontEnd:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            socket.send_fds(self.control, [b"."], [theirs.fileno()])
-            return FrontEnd(socket.socket(fileno=ours.detach()))
+        self._all.add(link := await self._life.connect())
+        if self._is_closed:
+            link.close()
+            raise Disconnected
+        return link
 
     def put_back(self, link: FrontEnd) -> None:
         if self._is_closed:
@@ -48,7 +40,9 @@ class LinkPool:
             self._idle.popleft()[0].close()
 
     def close(self) -> None:
+        """This also fails the requests that are running, which a silent machine would never do."""
         self._is_closed = True
         while self._idle:
             self._idle.pop()[0].close()
-        self.control.close()
+        for link in self._all:
+            link.cut()

@@ -55,8 +55,11 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if self._dropped:
             record.lines_dropped_before = self._dropped
+        self.queue_line(self.format(record))
+
+    def queue_line(self, line: str) -> None:
         try:
-            self._lines.put_nowait(self.format(record))
+            self._lines.put_nowait(line)
             self._dropped = 0
         except queue.Full:
             self._dropped += 1
@@ -78,6 +81,13 @@ class _Handler(logging.Handler):
 def _shows_no_metadata(record: logging.LogRecord) -> bool:
     """gRPC logs a value that is not UTF-8, and that may be a token with one stray byte."""
     return not str(record.msg).startswith("Invalid encoding")
+
+
+def pass_on(line: str) -> None:
+    """Add a line from the log of a worker on another machine."""
+    for handler in logging.root.handlers:
+        if isinstance(handler, _Handler):
+            handler.queue_line(line)
 
 
 def configure(level: str, form: str, **constants: str) -> None:

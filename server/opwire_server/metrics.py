@@ -53,13 +53,17 @@ class Metrics(Collector):
         self._seconds.labels(method).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        statuses = [worker.status() for worker in self._workers.all.values()]
+        statuses = [worker.status() for worker in self._workers.listed]
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, meaning) in table.items():
                 family = kind(f"opwire_worker_{name}", meaning, labels=["worker"])
                 for status in statuses:
                     family.add_metric([status.name], getattr(status, field))
                 yield family
+        nodes = GaugeMetricFamily("opwire_worker_info", "Its node.", labels=["worker", "node"])
+        for status in statuses:
+            nodes.add_metric([status.name, status.node], 1)
+        yield nodes
         calls, buffered = self._admission.calls.total(), self._admission.buffered.total()
         yield GaugeMetricFamily("opwire_open_calls", "Open gRPC calls.", calls)
         yield GaugeMetricFamily("opwire_buffered_bytes", "Unfinished requests' messages.", buffered)

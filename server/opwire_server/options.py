@@ -26,6 +26,7 @@ examples:
   opwire serve --devices cuda:0,cuda:1       two GPUs, or an error if one is missing
   opwire serve --listen 127.0.0.1:0          any free port
   opwire serve --services shape              shape inference alone
+  opwire serve --ray auto                    every GPU and core of a Ray cluster
   opwire serve --listen 0.0.0.0:50051 --token-file tokens --tls-cert cert.pem --tls-key key.pem"""
 
 # The other variables describe a shared server that may be set up on the same machine.
@@ -48,6 +49,8 @@ class Options:
     listen: Address
     devices: Sequence[str] | None
     services: Sequence[str]
+    ray: str | None
+    ray_workers: int | None
     threads: int | None
     cache_dir: str | None
     token_file: str | None
@@ -62,10 +65,12 @@ class Options:
     limits: Limits
     private: bool
 
-    def for_workers(self) -> WorkerSettings:
+    def for_worker(self, name: str, device: str) -> WorkerSettings:
         lease = 0 if self.private else self.limits.session_timeout  # It ends with its client.
         logging = (self.log_level, self.log_format)
-        return WorkerSettings(self.threads, self.cache_dir, lease, *logging, self.limits)
+        return WorkerSettings(
+            name, device, self.threads, self.cache_dir, lease, *logging, self.limits
+        )
 
 
 def _names(text: str) -> list[str]:
@@ -81,6 +86,15 @@ def _host_and_port(text: str) -> Address:
     if not text.strip().endswith(f":{address.port}"):
         raise InvalidArgument("it must be HOST:PORT, such as 127.0.0.1:9464.")
     return address
+
+
+def _ray_address(text: str) -> str:
+    if text != "auto":
+        try:
+            _host_and_port(text.removeprefix("ray://"))
+        except InvalidArgument:
+            raise InvalidArgument("it must be HOST:PORT, ray://HOST:PORT or auto.") from None
+    return text
 
 
 def _add_serving(flags: Flags) -> None:
@@ -108,6 +122,23 @@ def _add_serving(flags: Flags) -> None:
         COUNT._replace(most=4096).read,
     )
     flags.add("--cache-dir", "FOLDER", "where compiled kernels are kept (default: ~/.cache/opwire)")
+
+
+def _add_cluster(flags: Flags) -> None:
+    flags.section("cluster")
+    flags.add(
+        "--ray",
+        "ADDRESS",
+        "run the workers on a Ray cluster, one for each GPU and for each node's cores or --threads "
+        "of them: auto or the head's HOST:PORT on one of its nodes, else ray://HOST:10001",
+        _ray_address,
+    )
+    flags.add(
+        "--ray-workers",
+        "N",
+        "take N workers of each kind in --devices, and leave the rest of the cluster to others",
+        COUNT._replace(most=4096).read,
+    )
 
 
 def _add_access(flags: Flags) -> None:
@@ -158,6 +189,7 @@ def declare_flags() -> Flags:
         )
     )
     _add_serving(flags)
+    _add_cluster(flags)
     _add_access(flags)
     _add_monitoring(flags)
     flags.section("limits")
@@ -170,6 +202,10 @@ def declare_flags() -> Flags:
 def _contradiction(options: Options, chose_devices: bool) -> str | None:
     if chose_devices and "op" not in options.services:
         return "--devices has no use without the op service"
+    if options.ray and not {"cpu", "cuda"}.issuperset(options.devices or ()):
+        return "with --ray, --devices takes only cpu and cuda, since Ray chooses the GPUs"
+    if options.ray_workers and not (options.ray and options.devices):
+        return "--ray-workers needs --ray, and --devices to say of which kind"
     if bool(options.tls_cert) != bool(options.tls_key):
         return "--tls-cert and --tls-key go together"
     if options.tls_client_ca and not options.tls_cert:

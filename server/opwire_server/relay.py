@@ -1,5 +1,6 @@
 """The Run stream: requests and their chunks, passed between a client and the workers."""
 
+import functools
 from collections.abc import Sequence
 
 from opwire_ops.errors import InvalidArgument, Unavailable
@@ -25,7 +26,7 @@ def _shutting_down() -> Unavailable:
     return Unavailable("the server is shutting down.", "SHUTTING_DOWN")
 
 
-async def _next_chunk(call: Call, sent: int, size: int) -> memoryview:
+async def _next_chunk(call: Call, size: int, sent: int) -> memoryview:
     if (message := await call.read_in_time()) is None:
         raise _bad_stream(f"the stream ended after {sent} of {size} bytes")
     if (chunk := chunks.decode_chunk(message)) is None:
@@ -38,35 +39,14 @@ async def _next_chunk(call: Call, sent: int, size: int) -> memoryview:
     return chunk
 
 
-async def _upload(call: Call, link: FrontEnd, size: int) -> None:
-    sent, chunk = 0, memoryview(b"")
-    for slot, was_used, _ in link.offer_ring().turns(size):
-        if was_used:
-            await link.wait_for_signal()
-        while slot:
-            chunk = chunk or await _next_chunk(call, sent, size)
-            count = min(len(slot), len(chunk))
-            slot[:count] = chunk[:count]
-            slot, chunk, sent = slot[count:], chunk[count:], sent + count
-        link.signal()
-
-
-async def _download(call: Call, link: FrontEnd, size: int) -> None:
-    for slot, _, is_used_again in link.offer_ring().turns(size):
-        await link.wait_for_signal()
-        message = chunks.encode_chunk([slot])
-        if is_used_again:
-            link.signal()
-        await call.write_in_time(message)
-
-
 async def _pass_on(link: FrontEnd, call: Call, message: bytes, lane: Sequence[int]) -> Frame:
     reply = await link.ask(Frame(Kind.RUN, message, 0, call.caller))
     if reply.kind is Kind.SEND:
         if lane:
             link.offer(lane)
         else:
-            await _upload(call, link, reply.payload_size)
+            size = reply.payload_size
+            await link.upload(size, functools.partial(_next_chunk, call, size))
         reply = await link.receive()
     if reply.kind is Kind.NOTE:
         call.partial_failure, reply = reply.error(), await link.receive()
@@ -76,7 +56,7 @@ async def _pass_on(link: FrontEnd, call: Call, message: bytes, lane: Sequence[in
             link.offer(lane)
             await link.wait_for_signal()
         elif reply.payload_size:
-            await _download(call, link, reply.payload_size)
+            await link.download(reply.payload_size, call.write_in_time)
     return reply
 
 
@@ -126,7 +106,7 @@ class Relay:
             case "graph":
                 return self._workers.for_device(request.graph.device)
             case "evaluate":
-                return self._workers.for_session(request.evaluate.session.device)
+                return self._workers.for_session(request.evaluate.session)
             case "chunk" if not request.chunk:
                 return None
         raise _bad_stream("a chunk, or an empty or mixed message, came where a request was due")

@@ -71,12 +71,12 @@ def _open_device(name: str, threads: int | None) -> Device:
 class Runner:
     """Answers OpService's requests on one device."""
 
-    def __init__(self, name: str, settings: WorkerSettings) -> None:
-        limits = settings.limits
+    def __init__(self, settings: WorkerSettings) -> None:
+        name, limits = settings.name, settings.limits
         cache.SETTINGS.max_disk_bytes = limits.cache_size
         cache.SETTINGS.max_loaded = limits.max_kernels
-        self._name, self._device = name, _open_device(name, settings.threads)
-        self._accounts = Accounts(name, self._device, limits)
+        self._name, self._device = name, _open_device(settings.device, settings.threads)
+        self._accounts = Accounts(name, self._device, limits, settings.share)
         self._sessions = Sessions(name, settings.lease, limits.max_sessions, self._accounts.meter)
         self.description = self._device.description
 

@@ -1,8 +1,8 @@
 """The RPC handlers. They pass bytes to workers and back, since any computing here stalls all."""
 
+import asyncio
 import functools
 import logging
-import os
 import time
 from contextlib import suppress
 
@@ -52,7 +52,7 @@ class Services:
     def __init__(self, workers: Workers, gate: Gate, lanes: Lanes | None) -> None:
         self.relay = Relay(workers, lanes)
         self._workers, self._gate = workers, gate
-        self._started, self._instance = time.monotonic(), os.urandom(8).hex()
+        self._started = time.monotonic()
         signatures = map(encode_signature, all_signatures())
         self._catalog = op_service_pb2.ListOpsResponse(ops=signatures).SerializeToString()
 
@@ -87,17 +87,18 @@ class Services:
         return await _ask(call, self._workers.for_shapes(), kind, message)
 
     async def _renew_session(self, call: Call, message: bytes) -> bytes:
-        worker = self._workers.for_session(parse(RenewRoute, message).session.device)
+        worker = self._workers.for_session(parse(RenewRoute, message).session)
         return await _ask(call, worker, Kind.RENEW, message)
 
     async def _ask_devices(self, call: Call, kind: Kind, message: bytes = b"") -> bytes:
         """Their replies, joined, which to protobuf is merged. A lost worker has no sessions."""
-        replies = []
-        for worker in self._workers.devices:
-            if worker.ready.is_set():
-                with suppress(Unavailable):
-                    replies.append(await _ask(call, worker, kind, message))
-        return b"".join(replies)
+
+        async def ask(worker: WorkerProcess) -> bytes:
+            with suppress(Unavailable):
+                return await _ask(call, worker, kind, message) if worker.ready.is_set() else b""
+            return b""
+
+        return b"".join(await asyncio.gather(*map(ask, self._workers.devices)))
 
     async def _list_sessions(self, call: Call, message: bytes) -> bytes:
         return await self._ask_devices(call, Kind.LIST_ALL if call.is_admin else Kind.LIST_OWN)
@@ -129,13 +130,17 @@ class Services:
         status = ServerStatus(
             VERSION,
             time.monotonic() - self._started,
-            [worker.status() for worker in workers.all.values()],
-            self._instance,
+            [worker.status() for worker in workers.listed],
+            workers.instance,
             call.user,
             self._gate.limits.in_words(),
         )
         response = encode_status(status)
         response.protocols.CopyFrom(versions.SPOKEN)
-        if request.device or workers.devices:
-            response.device = workers.for_device(request.device).name
+        choose = workers.for_new_session if request.for_session else workers.for_device
+        try:
+            response.device = choose(request.device).name
+        except Unavailable:
+            if request.device:
+                raise
         return response.SerializeToString()

@@ -58,7 +58,7 @@ class Session:
             return held
         silence = f", or heard nothing from the client for {self._lease:g} s" * bool(self._lease)
         return DataLoss(
-            "the array is gone: its session was ended, or its server or worker was restarted"
+            "the array is gone: its session was ended, or its front or worker was lost or restarted"
             f"{silence}. Upload or compute it again.",
             "ARRAY_LOST",
         )

@@ -8,12 +8,15 @@ from opwire_server.limits import Limits
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    name: str  # What clients call it.
+    device: str  # What its own machine calls it.
     threads: int | None
     cache_dir: str | None
     lease: float  # Seconds. 0 is for good.
     log_level: str
     log_format: str
     limits: Limits
+    share: float = 1  # Its part of the machine's memory, if it has no limit.
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"

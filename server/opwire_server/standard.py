@@ -1,7 +1,7 @@
 """gRPC's standard services: health, which anyone may ask, and reflection, which only users may."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,6 @@ from opwire_protos.v1 import shape_service_pb2 as _registers_descriptor  # noqa:
 from opwire_server.calls import SMALL_MESSAGE_BYTES, Call, Context, Gate
 from opwire_server.launch import SHAPES
 from opwire_server.services import OP_SERVICE, SHAPE_SERVICE
-from opwire_server.worker_process import WorkerProcess
 from opwire_server.workers import Workers
 
 _HEALTH_SERVICE = "grpc.health.v1.Health"
@@ -23,11 +22,12 @@ _MAX_WATCHERS = 1024
 _PATIENCE = 5.0
 
 
-def _served(workers: Workers) -> dict[str, list[WorkerProcess]]:
-    """Each service that is offered, with the workers that it needs."""
-    shapes = [worker for name, worker in workers.all.items() if name == SHAPES]
-    needs = {OP_SERVICE: workers.devices, SHAPE_SERVICE: shapes}
-    return {service: needed for service, needed in needs.items() if needed}
+def _served(workers: Workers) -> dict[str, Callable[[], bool]]:
+    """Each service that is offered, with the test of its health."""
+    tests = {OP_SERVICE: lambda: workers.can_run_ops} if workers.runs_ops else {}
+    if shapes := workers.all.get(SHAPES):
+        tests[SHAPE_SERVICE] = lambda: shapes.is_healthy
+    return tests
 
 
 async def _asked_service(context: Context) -> str:
@@ -44,7 +44,8 @@ class Health:
 
     def __init__(self, workers: Workers) -> None:
         self._workers, self._draining = workers, False
-        self._needs = {"": list(workers.all.values()), **_served(workers)}
+        tests = _served(workers)
+        self._tests = {"": lambda: all(test() for test in tests.values()), **tests}
         self._watchers: set[asyncio.Event] = set()
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -57,16 +58,16 @@ class Health:
         )
 
     def is_serving(self, service: str = "") -> bool:
-        return not self._draining and all(worker.is_healthy for worker in self._needs[service])
+        return not self._draining and self._tests[service]()
 
     def _response(self, service: str) -> bytes:
         status = "SERVICE_UNKNOWN"
-        if service in self._needs:
+        if service in self._tests:
             status = "SERVING" if self.is_serving(service) else "NOT_SERVING"
         return bytes(HealthCheckResponse(status=status).SerializeToString())
 
     async def _check(self, _: object, context: Context) -> bytes:
-        if (service := await _asked_service(context)) not in self._needs:
+        if (service := await _asked_service(context)) not in self._tests:
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service.")
         return self._response(service)
 

@@ -1,6 +1,8 @@
 """Telling a worker that hangs from one that is only busy."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 TICK_SECONDS = 0.25
 _SUSPECT_SECONDS = 1.5
@@ -9,29 +11,35 @@ _SUSPECT_SECONDS = 1.5
 _BUSY_FACTOR = 12
 
 
-def _activity(pid: int) -> tuple[int, bool] | None:
-    """The CPU time that a process has used, and whether it wants more. None if nobody can tell."""
+class Activity(NamedTuple):
+    """The CPU time that a process has used, and whether it wants more."""
+
+    cpu_time: int
+    is_runnable: bool
+
+
+def activity_of(pid: int) -> Activity | None:
     try:
         threads = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
         return None
     is_runnable = any(each.rpartition(")")[2].split()[0] == "R" for each in threads)
-    return int(fields[11]) + int(fields[12]), is_runnable
+    return Activity(int(fields[11]) + int(fields[12]), is_runnable)
 
 
 class Silence:
     """One stretch without a heartbeat. It counts ticks and not time, as the front may be paused."""
 
-    def __init__(self, pid: int, hang_timeout: float) -> None:
-        self._pid, self._timeout = pid, hang_timeout
+    def __init__(self, look: Callable[[], Activity | None], hang_timeout: float) -> None:
+        self._look, self._timeout = look, hang_timeout
         self._seconds = self._idle_seconds = 0.0
         self._cpu_time: int | None = None
 
     def tick(self) -> None:
         self._seconds += TICK_SECONDS
         self._idle_seconds += TICK_SECONDS
-        if self._seconds >= 3 * TICK_SECONDS and (activity := _activity(self._pid)):
+        if self._seconds >= 3 * TICK_SECONDS and (activity := self._look()):
             cpu_time, is_runnable = activity
             # Threads that wait for the GIL wake now and then, which adds up to a tick or two.
             if is_runnable or cpu_time > (self._cpu_time or cpu_time) + 5:

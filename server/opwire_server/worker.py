@@ -5,7 +5,6 @@ whatever reason, the worker ends, so it never outlives the front. In the other d
 JSON: a greeting, and then what the worker holds, several times a second, as a heartbeat.
 """
 
-import functools
 import gc
 import json
 import logging
@@ -25,7 +24,7 @@ from opwire_protos.errors import encode_error
 from opwire_protos.ring import Disconnected
 from opwire_server import logs, process
 from opwire_server.launch import SHAPES
-from opwire_server.link import Expired, Frame, Kind, WorkerEnd
+from opwire_server.link import Expired, Frame, Kind, WorkerEnd, worker_end
 from opwire_server.settings import WorkerSettings
 
 log = logging.getLogger("opwire.worker")
@@ -51,15 +50,15 @@ class Handler(Protocol):
         """Do what is due, and give the fields of WorkerStatus that only the worker knows."""
 
 
-def _load(name: str) -> Callable[[WorkerSettings], Handler]:
-    if name == SHAPES:
+def _load(device: str) -> Callable[[WorkerSettings], Handler]:
+    if device == SHAPES:
         from opwire_server.shape_requests import ShapeAnswerer
 
         return lambda settings: ShapeAnswerer(settings.limits)
     from opwire_server.requests import Runner
 
     process.keep_free_memory()
-    return functools.partial(Runner, name)
+    return Runner
 
 
 def _exit(status: int) -> NoReturn:
@@ -117,8 +116,8 @@ class _Worker:
             _exit(1)
 
     def _serve(self, connection: socket.socket) -> None:
-        link = WorkerEnd(connection)
-        with connection, suppress(ConnectionError):
+        link = worker_end(connection)
+        with connection, suppress(OSError):
             while True:
                 # By now the failed request's tensors are free, for a client that tries again.
                 if error := self._answer(link, link.receive()):
@@ -166,14 +165,14 @@ def _hear_settings(control: socket.socket) -> WorkerSettings:
 
 
 def main() -> None:
-    name, control = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
+    device, control = sys.argv[1], socket.socket(fileno=int(sys.argv[2]))
     process.die_with_parent()
-    process.volunteer_for_oom_killer(900 if name == SHAPES else 500)  # It holds nobody's arrays.
+    process.volunteer_for_oom_killer(900 if device == SHAPES else 500)  # It holds nobody's arrays.
     sys.setswitchinterval(_SWITCH_SECONDS)
     with suppress(ConnectionError):
         try:
-            open_handler, settings = _load(name), _hear_settings(control)
-            logs.configure(settings.log_level, settings.log_format, worker=name)
+            open_handler, settings = _load(device), _hear_settings(control)
+            logs.configure(settings.log_level, settings.log_format, worker=settings.name)
             handler = open_handler(settings)
         except Exception as error:
             _say(control, {"failure": str(error)[:2000]})

@@ -1,21 +1,18 @@
 """The front's handle on one worker process, which it replaces if it dies or hangs."""
 
 import asyncio
-import json
 import logging
-import subprocess
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any
 
 from opwire_ops.errors import Error, Unavailable
 from opwire_protos.descriptions import WorkerStatus
 from opwire_server.admission import Turns
-from opwire_server.launch import launch
 from opwire_server.link import Frame
 from opwire_server.link_pool import LinkPool
-from opwire_server.options import Options
+from opwire_server.lives import Life, Starter, Unreachable
+from opwire_server.settings import WorkerSettings
 from opwire_server.supervision import TICK_SECONDS, Silence
 
 log = logging.getLogger("opwire.front")
@@ -23,22 +20,44 @@ log = logging.getLogger("opwire.front")
 _START_WAIT = 100.0
 _RESTART_WAIT = 10.0
 _RETRY_PAUSE, _PAUSE_IF_NEVER_STARTED = 1.0, 30.0
-_EXIT_WAITS = (0.6, 1.0)  # Before it is killed, and after.
+
+
+def gone(name: str) -> Unavailable:
+    return Unavailable(
+        f"the {name} worker is gone, or its machine cannot be reached. Use another one.",
+        "WORKER_LOST",
+    )
 
 
 class WorkerProcess:
-    def __init__(self, name: str, options: Options, on_change: Callable[[], None]) -> None:
-        self.name = name
+    """It does not know where `start` runs the process.
+
+    Attributes:
+        node: For people, the machine that it is on, if not the front's.
+        is_gone: No replacement is to be expected soon, so requests fail at once.
+    """
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        start: Starter,
+        on_change: Callable[[], None],
+        node: str = "",
+    ) -> None:
+        self.name, self.node = settings.name, node
+        self.kind = self.name.partition(":")[0]
         self.active = 0
-        self.ready = asyncio.Event()
+        self.ready, self.is_gone = asyncio.Event(), False
         self.usage: dict[str, Any] = {}
-        self._options, self._on_change = options, on_change
+        self._settings, self._start, self._on_change = settings, start, on_change
+        self._about = {"worker": self.name} | ({"node": node} if node else {})
         self._description = ""
         self._finished = self._restarts = 0
         self._is_suspect = False
         self._was_tried, self._why_not_started = asyncio.Event(), ""
-        self._turns: dict[tuple[str, bool], Turns] = defaultdict(lambda: Turns(options.limits))
-        self._process: subprocess.Popen[bytes] | None = None
+        self._is_ready_or_gone = asyncio.Event()
+        self._turns: dict[tuple[str, bool], Turns] = defaultdict(lambda: Turns(settings.limits))
+        self._life: Life | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
     @property
@@ -54,13 +73,17 @@ class WorkerProcess:
         """Requests wait for it meanwhile."""
         self._supervisor = asyncio.create_task(self._supervise())
 
+    async def first_problem(self) -> str:
+        """Why the first start in the background failed, or "" if it did not."""
+        await self._was_tried.wait()
+        return self._why_not_started
+
     async def _spawn(self) -> None:
-        self._process, control = launch(self.name)
-        with suppress(ConnectionError):
-            control.sendall(self._options.for_workers().encode())
-        self._links, self._unheard = LinkPool(control), b""
+        self._life = life = await self._start(self._settings)
+        self._links = LinkPool(life)
+        self._set_gone(False)
         try:
-            greeting = await asyncio.wait_for(self._hear(), _START_WAIT)
+            greeting = await asyncio.wait_for(life.hear(), _START_WAIT)
         except TimeoutError:
             greeting = {"failure": f"it was not ready in {_START_WAIT:g} s"}
         if "description" not in greeting:
@@ -69,36 +92,29 @@ class WorkerProcess:
             raise Unavailable(f"the {self.name} worker failed to start: {why}")
         self._description, self.usage = greeting["description"], greeting["usage"]
         self._is_suspect = False
-        self.ready.set()
-        self._was_tried.set()
+        self._why_not_started = ""
+        for event in (self.ready, self._is_ready_or_gone, self._was_tried):
+            event.set()
         self._on_change()
-        about = {"worker": self.name, "pid": self._process.pid}
-        log.info("Worker ready", extra={**about, "memory_limit": self.usage["memory_limit_bytes"]})
+        about = {**self._about, "pid": life.pid, "memory_limit": self.usage["memory_limit_bytes"]}
+        log.info("Worker ready", extra=about)
 
-    async def _hear(self) -> dict[str, Any]:
-        """What the worker says next on the control socket, or nothing once it has died."""
-        while b"\n" not in self._unheard:
-            data = b""
-            with suppress(ConnectionError):
-                data = await asyncio.get_running_loop().sock_recv(self._links.control, 4096)
-            if not data:
-                return {}
-            self._unheard += data
-        line, _, self._unheard = self._unheard.partition(b"\n")
-        return dict(json.loads(line))
+    def _set_gone(self, is_gone: bool) -> None:
+        self.is_gone = is_gone
+        (self._is_ready_or_gone.set if is_gone else self._is_ready_or_gone.clear)()
 
     async def _heartbeat(self) -> dict[str, Any]:
-        """As `_hear`, but a worker that hangs is killed."""
-        assert self._process
-        silence = Silence(self._process.pid, self._options.limits.hang_timeout)
-        hearing = asyncio.create_task(self._hear())
+        """What the worker says next, or nothing once it has died. One that hangs is killed."""
+        assert self._life
+        silence = Silence(self._life.activity, self._settings.limits.hang_timeout)
+        hearing = asyncio.create_task(self._life.hear())
         try:
             while not (await asyncio.wait([hearing], timeout=TICK_SECONDS))[0]:
                 silence.tick()
                 self._suspect(silence.is_suspect)
                 if silence.is_hang:
-                    log.error("Worker hangs. Killing it", extra={"worker": self.name})
-                    self._process.kill()
+                    log.error("Worker hangs. Killing it", extra=self._about)
+                    self._life.kill()
                     return {}
             return hearing.result()
         finally:
@@ -115,8 +131,10 @@ class WorkerProcess:
             while not self.ready.is_set():
                 try:
                     await self._spawn()
-                except (Unavailable, OSError) as error:
-                    log.error("Worker not started", extra={"worker": self.name, "error": error})
+                except (Error, OSError) as error:
+                    if not self.is_gone:
+                        log.error("Worker not started", extra={**self._about, "error": error})
+                    self._set_gone(isinstance(error, Unreachable))
                     self._why_not_started = str(error)
                     self._was_tried.set()
                     await asyncio.sleep(_RETRY_PAUSE if self._restarts else _PAUSE_IF_NEVER_STARTED)
@@ -127,28 +145,25 @@ class WorkerProcess:
             self.usage = {}
             self._restarts += 1
             status = await self._end()
-            log.error("Worker ended. Replacing it", extra={"worker": self.name, "status": status})
+            log.error("Worker ended. Replacing it", extra={**self._about, "status": status})
 
     async def _end(self) -> int | None:
-        """Close the control socket, which tells the worker to exit, and collect its status."""
-        if self._process is None:
+        if self._life is None:
             return None
         if not self.ready.is_set():  # It holds nothing yet, and would first finish loading.
-            self._process.kill()
+            self._life.kill()
         self.ready.clear()
+        self._set_gone(self.is_gone)
         self._on_change()
         self._links.close()
-        # The second wait ends too: a process that is stuck in a driver must not stop its successor.
-        for seconds in _EXIT_WAITS:
-            with suppress(subprocess.TimeoutExpired):
-                return await asyncio.to_thread(self._process.wait, seconds)
-            self._process.kill()
-        return None
+        return await self._life.end()
 
     async def stop(self) -> None:
         if self._supervisor:
             self._supervisor.cancel()
             await asyncio.wait([self._supervisor])
+        self._set_gone(True)
+        self._was_tried.set()
         await self._end()
 
     async def talk(
@@ -188,15 +203,21 @@ class WorkerProcess:
                 link.close()
 
     async def _wait_until_ready(self) -> None:
-        await self._was_tried.wait()
-        if self._why_not_started and not self._restarts and not self.ready.is_set():
-            raise Unavailable(self._why_not_started)
-        await asyncio.wait_for(self.ready.wait(), _RESTART_WAIT)
+        if (problem := await self.first_problem()) and not (self._restarts or self.ready.is_set()):
+            raise Unavailable(problem)
+        await asyncio.wait_for(self._is_ready_or_gone.wait(), _RESTART_WAIT)
+        if self.is_gone:
+            raise gone(self.name)
 
     def status(self) -> WorkerStatus:
-        pid = self._process.pid if self._process else 0
+        pid = self._life.pid if self._life else 0
         state = (self.is_healthy, pid, self.active, self._finished, self._restarts)
         queued = sum(len(turns.waiting) for (_, is_work), turns in self._turns.items() if is_work)
         return WorkerStatus(
-            self.name, self._description, *state, queued_requests=queued, **self.usage
+            self.name,
+            self._description,
+            *state,
+            queued_requests=queued,
+            node=self.node,
+            **self.usage,
         )

@@ -2,18 +2,27 @@
 
 import asyncio
 import logging
+import os
 import re
+import time
+from collections import Counter, deque
 from collections.abc import Sequence
+from typing import Any
 
 from opwire_kernels.discovery import Gpus, find_gpus
-from opwire_ops.errors import InvalidArgument, Unavailable, quote
+from opwire_ops.errors import DataLoss, InvalidArgument, Unavailable, quote
+from opwire_protos.sessions import AFFINITY_KEY
 from opwire_server.launch import SHAPES
+from opwire_server.lives import Child
 from opwire_server.options import Options
-from opwire_server.worker_process import WorkerProcess
+from opwire_server.worker_process import WorkerProcess, gone
 
 log = logging.getLogger("opwire.front")
 
-_DEVICE = re.compile(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?")
+_DEVICE = re.compile(r"(cpu|cuda)(:(0|[1-9][0-9]{0,3}))?")
+_MOST_NAMED = 8
+# A new session shows in its worker's usage only with its first work, and counts until then.
+_PROMISE_SECONDS, _MOST_PROMISES = 10.0, 1024
 
 
 def _check_spelling(device: str) -> None:
@@ -28,6 +37,8 @@ def _choose(requested: Sequence[str], gpus: Gpus) -> list[str]:
     chosen: list[str] = []
     for device in requested:
         _check_spelling(device)
+        if device.startswith("cpu:"):
+            raise InvalidArgument(f"only a cluster has {device}. Use cpu.", "NO_SUCH_DEVICE")
         if device != "cpu" and (not gpus.names or device not in ("cuda", *gpus.names)):
             why = gpus.why_none or f"its GPUs are {', '.join(gpus.names)}"
             raise InvalidArgument(f"this server cannot use {device}: {why}.", "NO_SUCH_DEVICE")
@@ -39,30 +50,60 @@ def _load(worker: WorkerProcess) -> tuple[int, ...]:
     return not worker.is_healthy, worker.active, worker.usage.get("resident_bytes", 0)
 
 
+def _in_order(worker: WorkerProcess) -> tuple[str, int, str]:
+    return worker.kind, len(worker.name), worker.name
+
+
 class Workers:
+    """
+    Attributes:
+        all: By name. On a cluster, they come and go.
+        instance: A random name for this run of the front, which its sessions carry.
+    """
+
     def __init__(self, options: Options) -> None:
+        self.instance = os.urandom(8).hex()
+        self.changed = asyncio.Event()
+        self.runs_ops = "op" in options.services
+        self.all: dict[str, WorkerProcess] = {}
+        self._promises: deque[tuple[float, str]] = deque(maxlen=_MOST_PROMISES)
+        self._cluster = None
         # None is the CPU and every GPU that works.
-        devices = options.devices if "op" in options.services else []
+        devices = options.devices if self.runs_ops and not options.ray else []
         wants_gpus = devices is None or any(device != "cpu" for device in devices)
         gpus = find_gpus() if wants_gpus else Gpus((), "it was not started with one")
         names = ["cpu", *gpus.names] if devices is None else _choose(devices, gpus)
         self._optional = gpus.names if devices is None else ()
         self._why_no_gpu = gpus.why_none
-        self.changed = asyncio.Event()
-        self.all = {
-            name: WorkerProcess(name, options, self.changed.set)
-            for name in [*names, *[SHAPES] * ("shape" in options.services)]
-        }
+        for name in [*names, *[SHAPES] * ("shape" in options.services)]:
+            settings = options.for_worker(name, name)
+            self.all[name] = WorkerProcess(settings, Child.start, self.changed.set)
+        if self.runs_ops and options.ray:
+            from opwire_server.cluster.members import Members
+
+            self._cluster = Members(options, self.all, self.changed.set)
+            self._why_no_gpu = "Ray has given it no GPU that works"
         # Someone is waiting for a private server's first result, which is seldom a shape.
         self._late = [SHAPES] if options.private and names and SHAPES in self.all else []
 
     @property
+    def listed(self) -> list[WorkerProcess]:
+        return sorted(self.all.values(), key=_in_order) if self._cluster else [*self.all.values()]
+
+    @property
     def devices(self) -> list[WorkerProcess]:
-        return [worker for name, worker in self.all.items() if name != SHAPES]
+        return [worker for worker in self.listed if worker.name != SHAPES]
+
+    @property
+    def can_run_ops(self) -> bool:
+        """The loss of one node must not take a whole cluster out of service."""
+        return (any if self._cluster else all)(worker.is_healthy for worker in self.devices)
 
     async def start(self) -> None:
         names = [name for name in self.all if name not in self._late]
-        starts = (self.all[name].start() for name in names)
+        starts = [self.all[name].start() for name in names]
+        if self._cluster:
+            names, starts = [*names, "Ray"], [*starts, self._cluster.start()]
         for name, failure in zip(names, await asyncio.gather(*starts, return_exceptions=True)):
             if isinstance(failure, Unavailable) and name in self._optional:
                 log.warning("Serving without a GPU", extra={"worker": name, "error": failure})
@@ -76,29 +117,74 @@ class Workers:
             self.all[name].start_in_background()
 
     async def stop(self) -> None:
+        if self._cluster:
+            await self._cluster.stop()
         await asyncio.gather(*(worker.stop() for worker in self.all.values()))
 
     def for_device(self, device: str) -> WorkerProcess:
-        """The worker for a request's `device`. A GPU is never swapped for the CPU."""
-        if device != SHAPES and device in self.all:
-            return self.all[device]
+        """The worker for a request's `device`."""
+        workers = self._meant_by(device)
+        return workers[0] if len(workers) == 1 else min(workers, key=_load)
+
+    def for_new_session(self, device: str) -> WorkerProcess:
+        now = time.monotonic()
+        promised = Counter(name for when, name in self._promises if when > now - _PROMISE_SECONDS)
+
+        def load(worker: WorkerProcess) -> tuple[int, ...]:
+            is_ill, active, resident = _load(worker)
+            return (
+                is_ill,
+                active + worker.usage.get("sessions", 0) + promised[worker.name],
+                resident,
+            )
+
+        worker = min(self._meant_by(device), key=load)
+        self._promises.append((now, worker.name))
+        return worker
+
+    def _meant_by(self, device: str) -> list[WorkerProcess]:
+        """A GPU is never swapped for the CPU."""
+        if device != SHAPES and (worker := self.all.get(device)):
+            if worker.is_gone:
+                raise gone(device)
+            return [worker]
         if device:
             _check_spelling(device)
-        elif "cpu" in self.all and len(self.all) == 1 + (SHAPES in self.all):
-            return self.all["cpu"]
-        gpus = [worker for worker in self.devices if worker.name != "cpu"]
-        if gpus and device in ("", "cuda"):
-            return min(gpus, key=_load)
-        if not self.devices:
-            raise Unavailable(
+        present = [worker for worker in self.all.values() if not worker.is_gone]
+        for kind in [device] if device else ["cuda", "cpu"]:
+            if found := [worker for worker in present if worker.kind == kind]:
+                return found
+        raise self._lack_of(device)
+
+    def _lack_of(self, device: str) -> Unavailable | InvalidArgument:
+        if not self.runs_ops:
+            return Unavailable(
                 "this server only infers shapes. Connect to one with the op service.",
                 "NO_SUCH_SERVICE",
             )
-        why = f": {self._why_no_gpu}" if device != "cpu" and not gpus else ""
-        names = " or ".join(worker.name for worker in self.devices)
-        raise InvalidArgument(f"the server has no {device}{why}. Use {names}.", "NO_SUCH_DEVICE")
+        if not (present := [worker.name for worker in self.devices if not worker.is_gone]):
+            return Unavailable(
+                "the server has no workers now. They start when Ray has free GPUs or cores.",
+                "NO_WORKERS",
+            )
+        has_gpu = any(name.startswith("cuda") for name in present)
+        why = f": {self._why_no_gpu}" if device.startswith("cuda") and not has_gpu else ""
+        names = " or ".join(present[:_MOST_NAMED]) + " and so on" * (len(present) > _MOST_NAMED)
+        return InvalidArgument(f"the server has no {device}{why}. Use {names}.", "NO_SUCH_DEVICE")
 
-    def for_session(self, device: str) -> WorkerProcess:
+    def for_session(self, session: Any) -> WorkerProcess:
+        """The worker that a SessionRef names."""
+        if session.instance not in ("", self.instance):
+            raise DataLoss(
+                "the session's arrays are on another front than the one that this call reached. "
+                "Either the server was restarted and they are gone, or a proxy sent the call "
+                f"elsewhere. A proxy must route by the header {AFFINITY_KEY}.",
+                "WRONG_FRONT",
+            )
+        device = session.device
+        if self._cluster and device not in self.all and ":" in device:
+            _check_spelling(device)
+            raise gone(device)
         worker = self.for_device(device)
         if worker.name != device:
             raise InvalidArgument(

@@ -7,6 +7,7 @@ import functools
 import re
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from opwire_kernels.cuda.launcher import BLOCK, Launcher, source_file
 
 COMPILER = shutil.which("g++")
 _HEADER = Path(__file__).with_name("emulated_gpu.h").read_text()
+_ONE_LAUNCH = threading.Lock()  # The emulator keeps its state in globals.
 _KERNEL = re.compile(r"__global__ void (\w+)\(")
 _FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
 # A misaligned pack is fatal on a GPU, and must be here too.
@@ -66,7 +68,8 @@ class EmulatedGpu(Launcher):
         ]
         pointers = (ctypes.c_void_p * len(args))(*(value.ctypes.data for value in values))
         sizes = (ctypes.c_int * len(args))(*(value.itemsize for value in values))
-        launched = _library(source)[f"launch_{name}"](blocks, BLOCK, len(args), pointers, sizes)
+        with _ONE_LAUNCH:
+            launched = _library(source)[f"launch_{name}"](blocks, BLOCK, len(args), pointers, sizes)
         assert launched, f"the arguments do not match the parameters of {name}"
 
 

@@ -13,14 +13,18 @@ class Proxy:
     """
 
     def __init__(self, address):
-        host, _, port = address.rpartition(":")
-        self._target = (host, int(port))
+        self.lead_to(address)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.is_down, self.cut_at_reply = False, None
         self.cuts = self.uploaded = self.downloaded = 0
         self._sockets = []
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def lead_to(self, address):
+        """Where new connections go."""
+        host, _, port = address.rpartition(":")
+        self._target = (host, int(port))
 
     def _accept(self):
         with suppress(OSError):

@@ -35,7 +35,9 @@ class Server:
             text=True,
             env={**os.environ, **(env or {})},
         )
-        self.address = self.process.stdout.readline().split()[-1]
+        greeting = self.process.stdout.readline()
+        assert greeting, log.read_text() if log else "the server did not start"
+        self.address = greeting.split()[-1]
         if log:
             os.close(stderr)
 

@@ -41,6 +41,10 @@ def main(options: argparse.Namespace) -> None:
     you = f". You are {printable(status.user)}." if status.user else ""
     uptime = format_duration(status.uptime_seconds)
     print(f"opwire {status.version} at {client.address}, up {uptime}{you}\n")
-    print(format_table([_HEADINGS.split(), *map(_row, status.workers)]))
+    rows = [_HEADINGS.split(), *map(_row, status.workers)]
+    nodes = [printable(worker.node) for worker in status.workers]
+    if any(nodes):
+        rows = [[row[0], node, *row[1:]] for row, node in zip(rows, ["node", *nodes])]
+    print(format_table(rows))
     if status.limits:
         print(f"\nlimits:\n{format_table(list(status.limits.items()), '  ')}")

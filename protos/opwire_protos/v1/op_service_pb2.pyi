@@ -446,10 +446,15 @@ class GetStatusRequest(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     PROTOCOLS_FIELD_NUMBER: _builtins.int
     CLIENT_VERSION_FIELD_NUMBER: _builtins.int
+    FOR_SESSION_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """If set, the call fails unless requests for this device can be served."""
     client_version: _builtins.str
     """The client's version, for messages."""
+    for_session: _builtins.bool
+    """The caller means to start a session on the worker that it is told. That counts as load at once,
+    so that callers who come together are spread out.
+    """
     @_builtins.property
     def protocols(self) -> Global___Protocols:
         """If set, the call fails unless the server speaks one of these protocols."""
@@ -460,10 +465,11 @@ class GetStatusRequest(_message.Message):
         device: _builtins.str = ...,
         protocols: Global___Protocols | None = ...,
         client_version: _builtins.str = ...,
+        for_session: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["protocols", b"protocols"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_version", b"client_version", "device", b"device", "protocols", b"protocols"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client_version", b"client_version", "device", b"device", "for_session", b"for_session", "protocols", b"protocols"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -596,14 +602,17 @@ class WorkerStatus(_message.Message):
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _builtins.int
     QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
     COMPILES_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Its device, such as "cpu" or "cuda:0", or "shapes" for the one that infers shapes."""
+    """Its device, such as "cpu" or "cuda:0", or "shapes" for the one that infers shapes. A cluster
+    numbers its CPU workers too: "cpu:0".
+    """
     description: _builtins.str
     """Its hardware, in words."""
     ready: _builtins.bool
     """False while it starts, does not respond, or is being replaced."""
     pid: _builtins.int
-    """Its process id on the server's machine."""
+    """Its process id on its machine."""
     active_requests: _builtins.int
     """The requests that it has now."""
     finished_requests: _builtins.int
@@ -626,6 +635,8 @@ class WorkerStatus(_message.Message):
     """Those of `active_requests` that wait for a turn."""
     compiles: _builtins.int
     """The kernels that it has compiled since it last started."""
+    node: _builtins.str
+    """The cluster node that it runs on. Empty if it is the front's own process."""
     def __init__(
         self,
         *,
@@ -644,10 +655,11 @@ class WorkerStatus(_message.Message):
         memory_limit_bytes: _builtins.int = ...,
         queued_requests: _builtins.int = ...,
         compiles: _builtins.int = ...,
+        node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "arrays", b"arrays", "cached_plans", b"cached_plans", "compiles", b"compiles", "description", b"description", "finished_requests", b"finished_requests", "memory_limit_bytes", b"memory_limit_bytes", "memory_used_bytes", b"memory_used_bytes", "name", b"name", "pid", b"pid", "queued_requests", b"queued_requests", "ready", b"ready", "resident_bytes", b"resident_bytes", "restarts", b"restarts", "sessions", b"sessions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "arrays", b"arrays", "cached_plans", b"cached_plans", "compiles", b"compiles", "description", b"description", "finished_requests", b"finished_requests", "memory_limit_bytes", b"memory_limit_bytes", "memory_used_bytes", b"memory_used_bytes", "name", b"name", "node", b"node", "pid", b"pid", "queued_requests", b"queued_requests", "ready", b"ready", "resident_bytes", b"resident_bytes", "restarts", b"restarts", "sessions", b"sessions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,6 +34,7 @@ class OpServiceStub:
     Under "request_id" is the name that the call has in the server's log.
 
     A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
+    Behind a proxy with several fronts, send one random "x-opwire-session" on all of a session's calls.
     """
 
     def __init__(self, channel):
@@ -87,6 +88,7 @@ class OpServiceServicer:
     Under "request_id" is the name that the call has in the server's log.
 
     A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
+    Behind a proxy with several fronts, send one random "x-opwire-session" on all of a session's calls.
     """
 
     def Execute(self, request, context):
@@ -194,6 +196,7 @@ class OpService:
     Under "request_id" is the name that the call has in the server's log.
 
     A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
+    Behind a proxy with several fronts, send one random "x-opwire-session" on all of a session's calls.
     """
 
     @staticmethod

@@ -35,6 +35,7 @@ class OpServiceStub:
     Under "request_id" is the name that the call has in the server's log.
 
     A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
+    Behind a proxy with several fronts, send one random "x-opwire-session" on all of a session's calls.
     """
 
     @_typing.overload
@@ -68,6 +69,7 @@ class OpServiceAsyncStub(OpServiceStub):
     Under "request_id" is the name that the call has in the server's log.
 
     A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
+    Behind a proxy with several fronts, send one random "x-opwire-session" on all of a session's calls.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -97,6 +99,7 @@ class OpServiceServicer(metaclass=_abc_1.ABCMeta):
     Under "request_id" is the name that the call has in the server's log.
 
     A server that has tokens needs the metadata "authorization: Bearer TOKEN" on every call.
+    Behind a proxy with several fronts, send one random "x-opwire-session" on all of a session's calls.
     """
 
     @_abc_1.abstractmethod

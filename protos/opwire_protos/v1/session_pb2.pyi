@@ -32,12 +32,17 @@ class SessionRef(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
     """16 to 64 random bytes. Each user has ids of their own. Without users, whoever knows them
     can use the session.
     """
     device: _builtins.str
     """The worker that it lives on: GetStatusResponse.device, and not "cuda" or empty."""
+    instance: _builtins.str
+    """GetStatusResponse.instance, from when the session began. If this is set, any other front
+    refuses the message with WRONG_FRONT, where it would else start an empty session.
+    """
     @_builtins.property
     def release(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Handles that the client is done with. A tensor is freed, and a running request is cancelled.
@@ -50,10 +55,11 @@ class SessionRef(_message.Message):
         id: _builtins.bytes = ...,
         device: _builtins.str = ...,
         release: _abc.Iterable[_builtins.int] | None = ...,
+        instance: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "id", b"id", "release", b"release"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "id", b"id", "instance", b"instance", "release", b"release"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,75 @@
+"""A map's session on one worker. It holds the graph's constants, and runs batches beside them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opwire._connection import Connection
+from opwire._exchange import Request
+from opwire._flows import Flow
+from opwire._handles import Handle
+from opwire._lease import Place
+from opwire_ops.dtypes import HostArray
+from opwire_ops.errors import DataLoss
+from opwire_protos import tensors
+from opwire_protos.sessions import decode_failure
+from opwire_protos.v1.op_service_pb2 import RunRequest
+
+
+class Task(NamedTuple):
+    """A serialized graph, which takes `constants` after a batch's inputs."""
+
+    graph: bytes
+    constants: Sequence[HostArray]
+    outputs: int
+
+
+class Station:
+    """
+    Attributes:
+        busy: The batches that it has now.
+        room: The most that it should have.
+    """
+
+    def __init__(self, connection: Connection, place: Place, task: Task, room: int) -> None:
+        self.lease = connection._new_lease(place)
+        self.busy, self.room = 0, room
+        self._connection, self._task = connection, task
+        self._constants: list[Handle] | None = None if task.constants else []
+
+    @property
+    def has_room(self) -> bool:
+        """A second batch waits until the first has brought the constants."""
+        return self.busy < (1 if self._constants is None else self.room)
+
+    def run(self, inputs: Sequence[HostArray]) -> Flow[list[HostArray]]:
+        handles, task = self.lease.handles, self._task
+        message = RunRequest()
+        evaluate = message.evaluate
+        uploads, numbers = [*inputs], [next(handles.numbers) for _ in inputs]
+        outputs = [handles.new()[0] for _ in range(task.outputs)]
+        evaluate.fetch.extend(each.number for each in outputs)
+        evaluate.keep.extend(evaluate.fetch)
+        if (constants := self._constants) is None:
+            constants = [handles.new()[0] for _ in task.constants]
+            uploads += task.constants
+            evaluate.keep.extend(each.number for each in constants)
+        numbers += [each.number for each in constants]
+        evaluate.tensor_handles.extend(numbers[: len(uploads)])
+        evaluate.calls.add(graph=task.graph, inputs=numbers, outputs=evaluate.fetch)
+        request_id, _ = handles.new()
+        evaluate.request_id = request_id.number
+        session, released = self.lease.reference()
+        evaluate.session.CopyFrom(session)
+        payload = tensors.encode_tensors(uploads, evaluate.tensors)
+        request = Request(message.SerializeToString(), payload)
+
+        connection = self._connection
+        reply = yield from connection._transport.run(request, patience=connection._reconnect)
+        self.lease.confirm(released, reply.response.evaluated.lease_seconds)
+        for outcome in reply.response.evaluated.outcomes:
+            if outcome.HasField("failure"):
+                raise decode_failure(outcome.failure)
+        if len(reply.arrays) != task.outputs:
+            raise DataLoss("the server's reply is damaged: a tensor is missing.")
+        self._constants = constants
+        return reply.arrays
