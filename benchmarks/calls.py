@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from report import Goal, heading, ms, row
-from servers import serving, started
+from servers import enter_namespace, is_isolated, serving, started
 
 HERE = Path(__file__).resolve().parent
 # The floats, the calls in a turn, and the turns.
@@ -84,27 +83,11 @@ def in_turns(callers: list[Caller], size: str) -> list[float]:
     return [statistics.median(t for turn in own for t in turn) for own in zip(*rounds[1:])]
 
 
-def is_isolated() -> bool:
-    return [name for _, name in socket.if_nameindex()] == ["lo"]
-
-
-def enter_namespace() -> None:
-    """Run this script again in one, if the system allows it. Its end ends all of its processes."""
-    unshare = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-    unshare += ["--map-root-user"] * bool(os.geteuid())
-    with_loopback = [*unshare, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
-    with contextlib.suppress(OSError):
-        if not subprocess.run([*with_loopback, "true"], capture_output=True).returncode:
-            os.execvp("unshare", [*with_loopback, sys.executable, *sys.argv, "--inside"])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", nargs="*", help=f"some of {', '.join(PEERS)} (default: all)")
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.inside:
-        enter_namespace()
+    enter_namespace()
 
     ratios, left_out = {}, []
     heading("Peer", "Size", "peer, ms", "opwire over TCP, ms", "peer / opwire", words=2)

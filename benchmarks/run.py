@@ -22,6 +22,7 @@ SECTIONS = {
     "scikit-learn": "estimators.py",
     "Under load": "load.py",
     "Memory and start-up": "footprint.py",
+    "On a Ray cluster": "cluster.py",
     "Shape inference": "shapes.py",
 }
 PACKAGES = ("opwire", "numpy", "numba", "grpcio", "protobuf", "torch", "pyarrow", "scikit-learn")

@@ -2,14 +2,30 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import opwire as ow
 
 os.environ.pop("OPWIRE_SERVER", None)  # ow.connect() must mean a private server.
+
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def is_isolated() -> bool:
+    return [name for _, name in socket.if_nameindex()] == ["lo"]
+
+
+def enter_namespace() -> None:
+    """Run this script again with only loopback, if the system allows it."""
+    isolated = [sys.executable, ROOT / "scripts/isolated.py"]
+    if not (is_isolated() or subprocess.run([*isolated, "true"], capture_output=True).returncode):
+        os.execv(sys.executable, [*isolated, sys.executable, *sys.argv])
 
 
 @contextlib.contextmanager
@@ -23,11 +39,17 @@ def started(*command: str, **options: Any) -> Iterator[subprocess.Popen]:
 
 
 @contextlib.contextmanager
-def serving(*flags: str, **options: Any) -> Iterator[str]:
-    """The address of a new server on loopback TCP."""
+def front(*flags: str, **options: Any) -> Iterator[tuple[str, int]]:
+    """The address of a new server on loopback TCP, and its process id."""
     serve = ("-m", "opwire", "serve", "--listen=127.0.0.1:0", "--log-level=warning", *flags)
     with started(sys.executable, *serve, **options) as server:
-        yield server.stdout.readline().split()[-1]
+        yield server.stdout.readline().split()[-1], server.pid
+
+
+@contextlib.contextmanager
+def serving(*flags: str, **options: Any) -> Iterator[str]:
+    with front(*flags, **options) as (address, _):
+        yield address
 
 
 def each_device() -> Iterator[ow.Client]:

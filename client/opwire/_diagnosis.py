@@ -18,6 +18,7 @@ _SIGNS = (
         "Tell whoever runs it. Without TLS, others can read your token and tensors.",
     ),
     ("resolv", "the name does not resolve", _NOBODY_THERE),
+    ("status: 503", "its proxy has no front to send the call to", "Check the fronts' health."),
     ("socket closed", "socket closed", None),
     ("connection reset", "connection reset", None),
     ("broken pipe", "connection reset", None),

@@ -54,7 +54,7 @@ def slots_for(demand: Demand, nodes: dict[str, Any]) -> Iterator[Slot]:
 def _gist(error: BaseException) -> str:
     """Ray's errors come with whole tracebacks."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if "No module named 'opwire_server'" in str(error):
+    if "No module named 'opwire_server" in str(error):
         return "opwire is not installed where Ray runs on that node"
     return (lines[-1] if lines else type(error).__name__)[:500]
 
