@@ -19,10 +19,11 @@ from timing import median_seconds
 
 sys.path.append(str(ROOT / "tests"))
 from support.ray_cluster import Cluster, empty_cluster
+from support.servers import wait_until
 
 # The floats, the calls in a turn, and the turns.
 SIZES = {"16 floats": (16, 100, 25), "64 MiB": (16 << 20, 1, 11)}
-BATCHES, LAYERS, WIDTH = 24, 16, 512
+BATCHES, LAYERS, WIDTH = 16, 16, 512
 MANY_WORKERS, IDLE_SECONDS = 32, 10
 FLAGS = ("--services=op", "--devices=cpu", "--threads=1")
 
@@ -94,7 +95,7 @@ def cpu_seconds(pid: int, work: Callable[[], object]) -> tuple[float, float]:
 def front_costs(address: str, pid: int, workers: int) -> None:
     graph = ow.capture(lambda x: x + 1, ow.Spec(["N"], "float32"))
     with ow.connect(address) as client:
-        assert len(client.status().workers) == workers
+        wait_until(lambda: len(client.status().workers) == workers, 120)
 
         def cost(floats: int, count: int) -> tuple[float, float]:
             batches = [np.zeros(floats, "float32")] * count

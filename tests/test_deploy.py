@@ -225,12 +225,13 @@ def test_compose(image, secrets, tmp_path):
 
 def test_the_cuda_image_has_its_kernels_and_says_that_it_has_no_gpu(tmp_path):
     with (
-        built(tmp_path, "cuda13", CAPABILITIES="90") as image,
+        built(tmp_path, "cuda13,ray", CAPABILITIES="90") as image,
         running(image, OPWIRE_INSECURE=1) as container,
         connect_when_up(container.address()) as client,
     ):
         assert client.execute("abs", [-1]) == [1]
         with pytest.raises(ow.InvalidArgument, match="no NVIDIA driver"):
             ow.connect(container.address(), device="cuda")
+        assert container.execute("test", "-x", "/opt/opwire/bin/ray").returncode == 0
         precompile = ("python", "-m", "opwire_kernels.precompile", "--cuda", "90")
         assert "Compiled 0 kernels" in container.execute(*precompile).stdout

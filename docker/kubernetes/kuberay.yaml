@@ -1,5 +1,5 @@
 # In place of fronts.yaml: the GPUs are a Ray cluster, and two fronts with none take four each.
-# It needs the KubeRay operator, 1.7 or later, and an image built with EXTRA=cuda13,ray.
+# It needs the KubeRay operator, 1.5.1 or later, and an image built with EXTRA=cuda13,ray.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -1,5 +1,6 @@
 """Telling a worker that hangs from one that is only busy."""
 
+import asyncio
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -28,12 +29,21 @@ def activity_of(pid: int) -> Activity | None:
     return Activity(int(fields[11]) + int(fields[12]), is_runnable)
 
 
+def at_next_tick(callback: Callable[[], None]) -> asyncio.TimerHandle:
+    """All workers' ticks fall together, so that a hundred cost little more than one."""
+    loop = asyncio.get_running_loop()
+    return loop.call_at(round(loop.time() / TICK_SECONDS + 1) * TICK_SECONDS, callback)
+
+
 class Silence:
-    """One stretch without a heartbeat. It counts ticks and not time, as the front may be paused."""
+    """The time since a heartbeat. It counts ticks and not time, as the front may be paused."""
 
     def __init__(self, look: Callable[[], Activity | None], hang_timeout: float) -> None:
         self._look, self._timeout = look, hang_timeout
-        self._seconds = self._idle_seconds = 0.0
+        self.end()
+
+    def end(self) -> None:
+        self._seconds = self._idle_seconds = -TICK_SECONDS  # The next tick may come at once.
         self._cpu_time: int | None = None
 
     def tick(self) -> None:

@@ -13,7 +13,7 @@ from opwire_server.link import Frame
 from opwire_server.link_pool import LinkPool
 from opwire_server.lives import Life, Starter, Unreachable
 from opwire_server.settings import WorkerSettings
-from opwire_server.supervision import TICK_SECONDS, Silence
+from opwire_server.supervision import Silence, at_next_tick
 
 log = logging.getLogger("opwire.front")
 
@@ -103,23 +103,35 @@ class WorkerProcess:
         self.is_gone = is_gone
         (self._is_ready_or_gone.set if is_gone else self._is_ready_or_gone.clear)()
 
-    async def _heartbeat(self) -> dict[str, Any]:
-        """What the worker says next, or nothing once it has died. One that hangs is killed."""
-        assert self._life
-        silence = Silence(self._life.activity, self._settings.limits.hang_timeout)
-        hearing = asyncio.create_task(self._life.hear())
+    async def _follow_heartbeats(self) -> None:
+        """Returns when the worker has died. One that hangs is killed."""
+        life = self._life
+        assert life
+        silence = Silence(life.activity, self._settings.limits.hang_timeout)
+
+        def tick() -> None:
+            nonlocal timer
+            silence.tick()
+            self._suspect(silence.is_suspect)
+            if silence.is_hang:
+                log.error("Worker hangs. Killing it", extra=self._about)
+                life.kill()
+                listening.reschedule(0)
+            else:
+                timer = at_next_tick(tick)
+
+        timer = at_next_tick(tick)
         try:
-            while not (await asyncio.wait([hearing], timeout=TICK_SECONDS))[0]:
-                silence.tick()
-                self._suspect(silence.is_suspect)
-                if silence.is_hang:
-                    log.error("Worker hangs. Killing it", extra=self._about)
-                    self._life.kill()
-                    return {}
-            return hearing.result()
+            async with asyncio.timeout(None) as listening:
+                while usage := await life.hear():
+                    self.usage = usage
+                    silence.end()
+                    self._suspect(False)
+                    self._links.close_unused()
+        except TimeoutError:
+            pass
         finally:
-            if hearing.cancel():
-                await asyncio.wait([hearing])
+            timer.cancel()
 
     def _suspect(self, is_suspect: bool) -> None:
         if is_suspect != self._is_suspect:
@@ -137,11 +149,9 @@ class WorkerProcess:
                     self._set_gone(isinstance(error, Unreachable))
                     self._why_not_started = str(error)
                     self._was_tried.set()
-                    await asyncio.sleep(_RETRY_PAUSE if self._restarts else _PAUSE_IF_NEVER_STARTED)
-            while usage := await self._heartbeat():
-                self.usage = usage
-                self._suspect(False)
-                self._links.close_unused()
+                    may_pass = self._restarts or self.is_gone
+                    await asyncio.sleep(_RETRY_PAUSE if may_pass else _PAUSE_IF_NEVER_STARTED)
+            await self._follow_heartbeats()
             self.usage = {}
             self._restarts += 1
             status = await self._end()

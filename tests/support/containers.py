@@ -91,7 +91,8 @@ def _wheels(extra):
 @contextmanager
 def built(scratch, extra="", **arguments):
     """The real Dockerfile's image, from a copy of the working tree."""
-    project, tag = copy_project(scratch), f"localhost/opwire-test:{extra or 'cpu'}-{os.getpid()}"
+    project = copy_project(scratch)
+    tag = f"localhost/opwire-test:{extra.replace(',', '-') or 'cpu'}-{os.getpid()}"
     shutil.copytree(_wheels(extra), project / "docker/wheels", dirs_exist_ok=True)
     arguments |= {"BASE": base_image(), "EXTRA": extra, "PIP_NO_INDEX": "1"}
     flags = [f"--build-arg={name}={value}" for name, value in arguments.items()]

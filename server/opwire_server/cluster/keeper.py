@@ -8,6 +8,7 @@ import asyncio
 import hmac
 import os
 import socket
+import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,7 @@ from opwire_server.settings import WorkerSettings
 from opwire_server.supervision import TICK_SECONDS
 
 _PATIENCE = 5.0
+_LONGEST_REPEAT = 0.5
 _BACKLOG = 4096
 _MAX_UNSENT_BYTES = 1 << 20
 
@@ -47,7 +49,9 @@ class _Shift:
             self.child = child = Child(settings, theirs.fileno())
         self.say({"pid": child.pid})
         log = asyncio.create_task(self._pass_log(ours))
-        ends = [*map(asyncio.create_task, (self._pass_heartbeats(child), self._front_leaves()))]
+        repeat_seconds = min(settings.limits.hang_timeout / 10, _LONGEST_REPEAT)
+        jobs = (self._pass_heartbeats(child, repeat_seconds), self._front_leaves())
+        ends = [*map(asyncio.create_task, jobs)]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         self.child = None
         if not ends[0].done():
@@ -60,7 +64,9 @@ class _Shift:
         with suppress(OSError):
             await self._reader.read(1)
 
-    async def _pass_heartbeats(self, child: Child) -> None:
+    async def _pass_heartbeats(self, child: Child, repeat_seconds: float) -> None:
+        """Those with no news are thinned out, since a front may have a hundred workers."""
+        previous, due = None, 0.0
         while True:
             hearing = asyncio.create_task(child.hear())
             while not (await asyncio.wait([hearing], timeout=TICK_SECONDS))[0]:
@@ -70,7 +76,9 @@ class _Shift:
                 self.say({"activity": child.activity()})
             if not (message := hearing.result()):
                 return
-            self.say(message)
+            if message != previous or time.monotonic() >= due:
+                self.say(previous := message)
+                due = time.monotonic() + repeat_seconds
 
     async def _pass_log(self, stderr: socket.socket) -> None:
         lines, writer = await asyncio.open_connection(sock=stderr)
