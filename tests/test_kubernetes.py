@@ -1,4 +1,4 @@
-"""The manifests, against Kubernetes's schemas, each other and the server's flags. No cluster runs."""
+"""The manifests, against Kubernetes's schemas, each other and the server's flags."""
 
 import importlib
 

@@ -74,7 +74,8 @@ def _wheels(extra):
     """A folder with all that the build installs, so that it needs no network."""
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = settings["build-system"]["requires"] + settings["project"]["dependencies"]
-    needed += settings["project"]["optional-dependencies"].get(extra, [])
+    for name in extra.split(","):
+        needed += settings["project"]["optional-dependencies"].get(name, [])
     ask = "import platform; print(platform.python_version())"
     version = docker(
         "run", "--rm", "--network=none", base_image(), "python3", "-c", ask
