@@ -21,6 +21,7 @@ from support.servers import (
     ADMIN,
     ALICE,
     BOB,
+    OPWIRE,
     TOKEN_LINES,
     get_page,
     is_running,
@@ -260,6 +261,23 @@ def test_a_front_that_cannot_start_says_why(cluster, flags, variables, message):
     )
     assert result.returncode
     assert re.search(message, result.stderr.splitlines()[-1]), result.stderr
+
+
+def test_a_front_that_is_waiting_for_ray_can_be_stopped(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        command = [
+            OPWIRE,
+            "serve",
+            "--listen=127.0.0.1:0",
+            f"--ray=127.0.0.1:{mute.getsockname()[1]}",
+        ]
+        with psutil.Popen(command, env=os.environ | cluster.env) as front:
+            mute.settimeout(60)
+            mute.accept()[0].close()
+            children = front.children()
+            front.terminate()
+            assert front.wait(10) == 0
+    assert not any(is_running(each.pid) for each in children)
 
 
 def test_neither_a_client_nor_a_front_loads_ray():

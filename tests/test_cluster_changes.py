@@ -167,6 +167,17 @@ def test_a_node_without_the_same_opwire_is_left_out(cluster, front, tmp_path, sa
         assert [each.node for each in client.status().workers] == [HEAD]
 
 
+def test_ray_moves_a_worker_that_may_run_anywhere(cluster):
+    cluster.add_node(cpus=0)
+    nodes = {node.host: node for node in (cluster.add_node(), cluster.add_node())}
+    flags = ("--ray", cluster.address, "--services=op", "--devices=cpu", "--ray-workers=1")
+    with serving(*flags, env=cluster.env) as server, ow.connect(server.address) as client:
+        [before] = client.status().workers
+        nodes.pop(before.node).kill()
+        wait_until(lambda: [w.node for w in client.status().workers if w.ready] == [*nodes], 60)
+        assert (ow.ones(1).tolist(), ready(client)) == ([1], ["cpu:0"])
+
+
 def test_a_front_outlasts_its_whole_cluster(cluster, front):
     with ow.connect(front.address) as client:
         ow.evaluate(lost := ow.ones(2))

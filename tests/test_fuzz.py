@@ -17,6 +17,7 @@ from support.wire import open_channel
 MESSAGES = int(os.environ.get("FUZZ_MESSAGES", 3000))
 FIRST_SEED = int(os.environ.get("FUZZ_SEED", 0))
 TYPED = {"INVALID_ARGUMENT", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED"}
+MEANT_FOR_ANOTHER = {"VERSION_MISMATCH", "WRONG_FRONT"}  # The right answers to two fields.
 
 
 def outcome(channel, seed):
@@ -26,8 +27,8 @@ def outcome(channel, seed):
         replies = list(channel.stream_stream(method)(iter(messages), timeout=30))
     except grpc.RpcError as failure:
         error = decode_error(dict(failure.trailing_metadata()).get(DETAILS_KEY, b""))
-        if error and (failure.code().name in TYPED or error.reason == "VERSION_MISMATCH"):
-            return failure.code().name
+        if error and (failure.code().name in TYPED or error.reason in MEANT_FOR_ANOTHER):
+            return failure.code().name if failure.code().name in TYPED else error.reason
         return f"seed {seed}, {method}: {failure.code().name}: {failure.details()}"
     for reply in replies if method.endswith("Run") else ():
         for each in RunResponse.FromString(reply).evaluated.outcomes:
@@ -47,7 +48,7 @@ def test_every_message_gets_an_answer_or_a_typed_error(tmp_path):
         seeds = range(FIRST_SEED, FIRST_SEED + MESSAGES)
         counts = Counter(pool.map(lambda seed: outcome(channel, seed), seeds))
         print(*(f"\n{count:7} {name}" for name, count in counts.most_common(40)))
-        assert set(counts) <= {"OK", "UNAVAILABLE", *TYPED}
+        assert set(counts) <= {"OK", *MEANT_FOR_ANOTHER, *TYPED}
         # Both deep and shallow paths were reached.
         assert min(counts["OK"], counts["INVALID_ARGUMENT"]) > MESSAGES / 10
         with ow.connect(server.address) as client:

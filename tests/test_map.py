@@ -155,6 +155,25 @@ def test_batches_outlast_their_worker_and_their_connection(own_server):
     assert got == [n % 10 * 10 for n in range(60)]
 
 
+def test_idle_workers_that_went_with_the_busy_one_do_not_use_up_its_tries(two_gpus):
+    graph = ow.capture(ow.negative, ow.Spec([], "int64"))
+    flags = ("--services=op", "--devices=cuda")
+    with (
+        serving(*flags, env=two_gpus | {"MOCK_GPUS": "5"}) as first,
+        serving(*flags, env=two_gpus) as second,
+        Proxy(first.address) as proxy,
+        ow.connect(proxy.address) as client,
+    ):
+
+        def batches():
+            assert len(client.status().workers) == 5
+            proxy.lead_to(second.address)
+            proxy.cut()
+            yield 7
+
+        assert firsts(client.map(graph, batches())) == [-7]
+
+
 _CRASH_ON_ARANGE = """
 import os, sys
 if "cpu" in sys.orig_argv:

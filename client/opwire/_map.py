@@ -21,13 +21,14 @@ from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import Error, InvalidArgument, ResourceExhausted, Unavailable, quote
 from opwire_ops.graph import Graph
 from opwire_protos import versions
+from opwire_protos.v1.op_service_pb2 import GetStatusResponse
 
 MapProgress: TypeAlias = bool | Callable[[int, int | None], object] | None
 
 _LOSSES = ("WORKER_LOST", "ARRAY_LOST", "WRONG_FRONT")
 _MOST_LOSSES = 4  # A batch that is lost so often is taken for the cause.
 _MOST_IN_FLIGHT = 64
-_SURVEY_SECONDS, _SURVEY_SECONDS_IF_IDLE = 2.0, 0.2
+_SURVEY_SECONDS, _SURVEY_SECONDS_IF_NEEDED = 2.0, 0.2
 
 
 @dataclass(order=True)
@@ -67,8 +68,10 @@ class Mapper:
         self._bar: Any = None
         self._crowd = Crowd()
         self._stations: dict[Place, Station] = {}
+        self._retired: set[Station] = set()
         self._kind = connection.device or ""
         self._waiting: list[_Job] = []
+        self._lost: list[_Job] = []  # They wait for a survey: other workers may have gone too.
         self._outcomes: dict[int, list[HostArray] | Exception] = {}
         self._taken = self._given = 0
         self._end = math.inf  # No batch from this number on is wanted.
@@ -103,7 +106,7 @@ class Mapper:
         self._crowd.close()
         if self._bar is not None:
             self._bar.close()
-        stations = [*self._stations.values()]
+        stations = [*self._stations.values(), *self._retired]
         self._stations.clear()
         return self._connection._end_leases([station.lease for station in stations])
 
@@ -160,11 +163,12 @@ class Mapper:
                 self._fail(job.number, _naming(job.number, error))
         finally:
             station.busy -= 1
+            self._end_retired()
 
     def _retry(self, job: _Job, error: Error) -> None:
         job.losses += 1
         if job.losses < _MOST_LOSSES:
-            heapq.heappush(self._waiting, job)
+            self._lost.append(job)
         else:
             error.args = (f"it was lost {job.losses} times, the last because {error}",)
             self._fail(job.number, _naming(job.number, error))
@@ -173,21 +177,47 @@ class Mapper:
         """If its worker is replaced, a survey finds that one."""
         if self._stations.get(station.lease.place) is station:
             del self._stations[station.lease.place]
-            self._surveyed = self._last_had_workers = time.monotonic()
+            self._last_had_workers = time.monotonic()
+            self._retired.add(station)
+            self._end_retired()
+
+    def _end_retired(self) -> None:
+        """The end of a session would cancel the batches that it still has."""
+        for station in [each for each in self._retired if not each.busy]:
+            self._retired.remove(station)
             self._connection._end_leases([station.lease])
 
     def _survey_if_due(self) -> float:
         """Gives the time of the next."""
         now = time.monotonic()
-        pause = _SURVEY_SECONDS if self._stations else _SURVEY_SECONDS_IF_IDLE
+        pause = _SURVEY_SECONDS if self._stations and not self._lost else _SURVEY_SECONDS_IF_NEEDED
         if not self._is_surveying and now >= self._surveyed + pause:
             self._is_surveying = True
             self._crowd.start(self._survey())
         return now + pause if self._is_surveying else self._surveyed + pause
 
+    def _staff(self, status: GetStatusResponse, has_losses: bool) -> None:
+        # Results must not come from GPUs at first and from CPUs later.
+        self._kind = self._kind or status.device.partition(":")[0]
+        is_ready = {
+            Place(each.name, status.instance): each.ready
+            for each in status.workers
+            if self._kind in (each.name, each.name.partition(":")[0])
+        }
+        for place, station in [*self._stations.items()]:
+            # One that is not ready may be only slow, and would need the constants again.
+            if place not in is_ready or (has_losses and not is_ready[place]):
+                self._retire(station)
+        for place, ready in is_ready.items():
+            if ready and place not in self._stations:
+                self._stations[place] = Station(
+                    self._connection, place, self._task, self._in_flight
+                )
+
     def _survey(self) -> Flow[None]:
         """Find the workers, also those that have joined or been replaced."""
         connection, problem = self._connection, None
+        lost, self._lost = self._lost, []
         try:
             status = yield from connection._handshake(versions.SPOKEN, self._kind)
             if not status.device:  # Only when it is asked for one does the server say why not.
@@ -197,13 +227,9 @@ class Mapper:
                 raise
             problem = error
         else:
-            # Results must not come from GPUs at first and from CPUs later.
-            self._kind = self._kind or status.device.partition(":")[0]
-            for worker in status.workers:
-                place = Place(worker.name, status.instance)
-                is_meant = self._kind in (worker.name, worker.name.partition(":")[0])
-                if is_meant and worker.ready and place not in self._stations:
-                    self._stations[place] = Station(connection, place, self._task, self._in_flight)
+            self._staff(status, bool(lost))
+        for job in lost:
+            heapq.heappush(self._waiting, job)
         now = self._surveyed = time.monotonic()
         self._is_surveying = False
         self._last_had_workers = now if self._stations else min(self._last_had_workers, now)

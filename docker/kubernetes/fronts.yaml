@@ -61,9 +61,6 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tokens, mountPath: /secrets, readOnly: true}
-            - {name: kernels, mountPath: /var/cache/opwire}
       volumes:
         - name: tokens
           secret: {secretName: opwire-tokens, defaultMode: 0440}
-        - name: kernels
-          emptyDir: {sizeLimit: 2Gi}

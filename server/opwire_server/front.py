@@ -51,6 +51,18 @@ def _stop_event(access: Access) -> asyncio.Event:
     return stop
 
 
+async def _start_unless_stopped(workers: Workers, stop: asyncio.Event) -> bool:
+    """A cluster can take a minute to answer, and Ctrl-C must not wait for that."""
+    waits = starting, _ = asyncio.create_task(workers.start()), asyncio.create_task(stop.wait())
+    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for each in waits:
+        each.cancel()
+    await asyncio.wait(waits)
+    if not starting.cancelled():
+        starting.result()
+    return not starting.cancelled()
+
+
 async def _start_monitor(address: Address, workers: Workers, gate: Gate, health: Health) -> None:
     from opwire_server.metrics import Metrics  # Most servers are private, and start sooner without.
 
@@ -89,7 +101,8 @@ async def serve(options: Options, address: Address) -> None:
     listening.check_free(address)
     workers = Workers(options)
     try:
-        await workers.start()
+        if not await _start_unless_stopped(workers, stop):
+            return
         server = grpc.aio.server(options=_GRPC_OPTIONS)
         services, health = Services(workers, gate, lanes), Health(workers)
         services.add_to(server)

@@ -108,6 +108,7 @@ class WorkerProcess:
         life = self._life
         assert life
         silence = Silence(life.activity, self._settings.limits.hang_timeout)
+        timer: asyncio.TimerHandle
 
         def tick() -> None:
             nonlocal timer

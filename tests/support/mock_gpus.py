@@ -9,7 +9,11 @@ import pytest
 from support import emulated_gpu
 from support.cases import ROOT
 
-_DRIVER = b"int cuInit(int) { return 0; } int cuDeviceGetCount(int* n) { *n = 2; return 0; }"
+_DRIVER = b"""
+char* getenv(const char*);
+int cuInit(int) { return 0; }
+int cuDeviceGetCount(int* n) { *n = *getenv("MOCK_GPUS") - '0'; return 0; }
+"""
 
 _EMULATE = """
 import contextlib, os, sys, types
@@ -50,5 +54,6 @@ def two_gpus_in(folder):
     return {
         "LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', folder)}",
         "PYTHONPATH": f"{folder}:{ROOT / 'tests'}",
+        "MOCK_GPUS": "2",
         "BROKEN_GPUS": "",
     }
