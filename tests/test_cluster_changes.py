@@ -167,6 +167,23 @@ def test_a_node_without_the_same_opwire_is_left_out(cluster, front, tmp_path, sa
         assert [each.node for each in client.status().workers] == [HEAD]
 
 
+def test_a_client_that_came_before_any_worker_moves_like_the_rest(cluster):
+    cluster.add_node(cpus=0)
+    flags = ("--ray", cluster.address, "--services=op")
+    with serving(*flags, env=cluster.env) as server, ow.connect(server.address) as client:
+        first = join(cluster, client)
+        ow.evaluate(lost := ow.ones(1))
+        join(cluster, client)
+        ow.evaluate(kept := ow.ones(1, device="cpu:1"))
+        first.kill()
+        with pytest.raises(ow.DataLoss):
+            lost.tolist()
+        ow.evaluate(fresh := ow.ones(1))
+        with pytest.raises(ow.InvalidArgument, match="two sessions on cpu:1"):
+            fresh + kept
+        assert (fresh + kept.to_device(fresh.device)).tolist() == [2]
+
+
 def test_ray_moves_a_worker_that_may_run_anywhere(cluster):
     cluster.add_node(cpus=0)
     nodes = {node.host: node for node in (cluster.add_node(), cluster.add_node())}

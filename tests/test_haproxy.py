@@ -158,6 +158,18 @@ def test_a_lost_front_costs_its_arrays_and_no_batch(fronts, stack, tmp_path, end
     assert (fresh + 1).tolist() == [2, 2]  # The session stays where it has gone.
 
 
+def test_with_no_front_left_clients_give_up_in_time(fronts, stack, tmp_path):
+    stack.enter_context(proxying(tmp_path))
+    client = stack.enter_context(ow.connect(ADDRESS, reconnect=1, timeout=60))
+    results = client.map(ow.capture(ow.abs, ow.Spec([], "int64")), range(100))
+    next(results)
+    for each in fronts:
+        each.process.kill()
+    for call in (client.status, ow.ones(1).tolist, lambda: list(results)):
+        with pytest.raises(ow.Unavailable, match="its proxy has no front"):
+            call()
+
+
 def test_an_unwell_front_keeps_its_sessions_and_gets_no_new_ones(stack, tmp_path):
     fronts = [stack.enter_context(front_on(host, "--hang-timeout=100")) for host in HOSTS[:2]]
     stack.enter_context(proxying(tmp_path))

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -197,6 +198,38 @@ def test_batches_that_fit_only_alone_run_alone(alone):
     assert firsts(alone.map(graph, [np.ones(60 << 20, "int8")] * 4)) == [60 << 20] * 4
     with pytest.raises(ow.ResourceExhausted, match=r"batch 0: .*--memory-limit"):
         list(alone.map(graph, [np.ones(100 << 20, "int8")]))
+
+
+def test_a_worker_that_others_have_filled_is_left_out(two_gpus):
+    graph = ow.capture(lambda x: x[0], ow.Spec(["N"], "int8"))
+    flags = ("--services=op", "--devices=cuda", "--memory-limit=32MiB")
+    with serving(*flags, env=two_gpus) as server, ow.connect(server.address) as client:
+        ow.evaluate(_ballast := ow.ones(28 << 20, "int8", device="cuda:1"))
+        wait_until(lambda: worker(client, "cuda:1").memory_used_bytes >= 28 << 20)
+        batches = (np.full(8 << 20, n, "int8") for n in range(6))
+        assert firsts(client.map(graph, batches)) == [*range(6)]
+        with pytest.raises(ow.ResourceExhausted, match="batch 0"):
+            list(client.map(graph, [np.zeros(40 << 20, "int8")]))
+
+
+def test_an_outage_that_ended_while_the_caller_was_busy_is_none(own_server):
+    with Proxy(own_server.address) as proxy, ow.connect(proxy.address, reconnect=1) as client:
+        got = []
+        for [value] in client.map(DOUBLE, counting(12)):
+            got.append(value.item())
+            if len(got) == 2:
+                proxy.is_down = True
+                proxy.cut()
+                threading.Timer(0.3, setattr, (proxy, "is_down", False)).start()
+            time.sleep(1.2 if len(got) in (3, 4) else 0.02)
+    assert got == [*range(0, 24, 2)]
+
+
+def test_batches_that_its_end_overtakes_leave_nothing_behind(alone):
+    for _ in range(40):
+        next(alone.map(DOUBLE, itertools.repeat(np.zeros(1 << 18, "int64")), in_flight=4))
+    wait_until(lambda: not worker(alone).active_requests)
+    assert alone.sessions() == []
 
 
 @pytest.mark.parametrize("ending", ["the iterator", "the client"])

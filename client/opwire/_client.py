@@ -119,7 +119,7 @@ class Client(Connection):
         return results()
 
     def _session_on(self, place: Place, asked: str) -> Session:
-        session = Session(self, place, is_pinned=asked == place.worker)
+        session = Session(self, place, is_pinned=asked == place.worker != "")
         return self._sessions.setdefault(place.worker, session)
 
     def _session_for(self, device: str) -> Session:

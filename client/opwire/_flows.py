@@ -19,9 +19,11 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.on_arrival: Callable[[], object] | None = None
+        self.last_arrival = 0.0
         self._queue: SimpleQueue[Any] = SimpleQueue()
 
     def put(self, item: object) -> None:
+        self.last_arrival = time.monotonic()
         self._queue.put(item)
         if notify := self.on_arrival:
             notify()

@@ -82,7 +82,7 @@ class Lease:
     def _renew(self, end: bool) -> None:
         last_contact = self._last_contact
         session, due = self.reference()
-        request = RenewSessionRequest(session=session, end=end)
+        request = RenewSessionRequest(session=session, end=end, final=end)
         try:
             reply = self._transport.call_now("OpService/RenewSession", request, _RENEW_SECONDS)
         except Error as error:

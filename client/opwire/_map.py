@@ -28,6 +28,7 @@ MapProgress: TypeAlias = bool | Callable[[int, int | None], object] | None
 _LOSSES = ("WORKER_LOST", "ARRAY_LOST", "WRONG_FRONT")
 _MOST_LOSSES = 4  # A batch that is lost so often is taken for the cause.
 _MOST_IN_FLIGHT = 64
+_REST_SECONDS = 30.0
 _SURVEY_SECONDS, _SURVEY_SECONDS_IF_NEEDED = 2.0, 0.2
 
 
@@ -36,6 +37,7 @@ class _Job:
     number: int
     inputs: list[HostArray] = field(compare=False)
     losses: int = field(default=0, compare=False)
+    refusals: int = field(default=0, compare=False)
 
 
 class Mapper:
@@ -159,11 +161,19 @@ class Mapper:
             elif isinstance(error, ResourceExhausted) and may_have_company:
                 station.room = 1  # It may fit when it is alone.
                 heapq.heappush(self._waiting, job)
+            elif isinstance(error, ResourceExhausted) and self._may_fit_elsewhere(job, station):
+                station.rest_until = time.monotonic() + _REST_SECONDS  # Others have filled it.
+                heapq.heappush(self._waiting, job)
             else:
                 self._fail(job.number, _naming(job.number, error))
         finally:
             station.busy -= 1
             self._end_retired()
+
+    def _may_fit_elsewhere(self, job: _Job, station: Station) -> bool:
+        job.refusals += 1
+        others = [each for each in self._stations.values() if each is not station]
+        return job.refusals <= len(others) and not all(each.is_resting for each in others)
 
     def _retry(self, job: _Job, error: Error) -> None:
         job.losses += 1

@@ -61,6 +61,12 @@ def _common(a: Recorder, b: Recorder) -> Recorder:
         return b if isinstance(a, Session) else a  # A trace takes in other arrays.
     if a.client is not b.client:
         raise InvalidArgument("the arrays belong to different clients. Move one with to_device.")
+    if a.device == b.device:
+        raise InvalidArgument(
+            f"the arrays are in two sessions on {a.device}, since one came there from a lost "
+            "worker. Move one with x.to_device(y.device).",
+            "MIXED_DEVICES",
+        )
     raise InvalidArgument(
         f"the arrays are on {a.device} and on {b.device}. Move one with to_device.", "MIXED_DEVICES"
     )

@@ -1,5 +1,6 @@
 """A map's session on one worker. It holds the graph's constants, and runs batches beside them."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,18 +29,23 @@ class Station:
     Attributes:
         busy: The batches that it has now.
         room: The most that it should have.
+        rest_until: Before then it gets none.
     """
 
     def __init__(self, connection: Connection, place: Place, task: Task, room: int) -> None:
         self.lease = connection._new_lease(place)
-        self.busy, self.room = 0, room
+        self.busy, self.room, self.rest_until = 0, room, 0.0
         self._connection, self._task = connection, task
         self._constants: list[Handle] | None = None if task.constants else []
 
     @property
+    def is_resting(self) -> bool:
+        return time.monotonic() < self.rest_until
+
+    @property
     def has_room(self) -> bool:
         """A second batch waits until the first has brought the constants."""
-        return self.busy < (1 if self._constants is None else self.room)
+        return self.busy < (1 if self._constants is None else self.room) and not self.is_resting
 
     def run(self, inputs: Sequence[HostArray]) -> Flow[list[HostArray]]:
         handles, task = self.lease.handles, self._task

@@ -39,6 +39,7 @@ _MAX_IDLE_STREAMS = 16
 # A stream may have died while idle, and a restarted server is found only after a back-off.
 _RETRY_PAUSES = (0, 0.1, 0.2, 0.4)
 _BRIEF_PATIENCE = 0.6
+_NEVER_ARRIVED = ("failed to connect", "resolv", "status: 503")  # The last is a proxy's.
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # Pings notice a server that has vanished, however long the timeout is.
@@ -76,7 +77,7 @@ class Transport:
         self._run: Any = self._channel.stream_stream("/opwire.v1.OpService/Run")
         self._pid = os.getpid()
         self._has_answered = self._is_closed = False
-        self._last_connected = 0.0
+        self._last_connected = self._last_failed = 0.0
         self._idle: deque[Stream] = deque()
         self._chores: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._buffers = Buffers(functools.partial(self._chores.put, lambda: None))
@@ -192,7 +193,7 @@ class Transport:
                     failures, give_up = 0, time.monotonic() + patience
                 seconds = _RETRY_PAUSES[min(failures, len(_RETRY_PAUSES) - 1)]
                 is_cut_off = error.reason in ("UNAVAILABLE", "SHUTTING_DOWN") and self._has_answered
-                is_late = failures and time.monotonic() >= give_up
+                is_late = failures and self._last_failed >= give_up
                 if not is_cut_off or is_late or time.monotonic() + seconds >= deadline:
                     raise
             failures += 1
@@ -204,6 +205,7 @@ class Transport:
         if not isinstance(result, Exception):
             self._has_answered = True
             return result
+        self._last_failed = results.last_arrival  # A map may look much later.
         try:
             self._check_open()
             raise self._translate(result) if isinstance(result, grpc.RpcError) else result
@@ -227,7 +229,7 @@ class Transport:
             return Unavailable(f"{self.address} is not an opwire server.", "NO_SUCH_SERVICE")
         if code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return error_class(code.value[0])(f"{self.address}: {text}")
-        if "failed to connect" not in text and "resolv" not in text.lower():
+        if not any(sign in text.lower() for sign in _NEVER_ARRIVED):
             self._last_connected = time.monotonic()
         if self._is_private:
             return Unavailable("the private server has ended. Call ow.connect() again.")

@@ -116,7 +116,7 @@ class Runner:
         user = None if frame.kind in (Kind.LIST_ALL, Kind.END_ANY) else frame.caller.user
         if frame.kind is Kind.RENEW:
             request = parse(RenewSessionRequest, frame.message)
-            self._sessions.renew(link, frame, request.session, request.end)
+            self._sessions.renew(link, frame, request)
             return RenewSessionResponse(lease_seconds=self._sessions.lease)
         if frame.kind in (Kind.LIST_OWN, Kind.LIST_ALL):
             return ListSessionsResponse(sessions=self._sessions.listed(user))

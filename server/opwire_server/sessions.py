@@ -3,18 +3,19 @@
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from opwire_kernels.memory.meter import Meter
 from opwire_ops.errors import DataLoss, InvalidArgument, ResourceExhausted
-from opwire_protos.v1.session_pb2 import SessionRef, SessionStatus
+from opwire_protos.v1.session_pb2 import RenewSessionRequest, SessionRef, SessionStatus
 from opwire_server.link import Frame, WorkerEnd
 from opwire_server.session import Abandoned, Session
 
 _Key = tuple[str, bytes]  # With the user in it, no id leads to another's session.
+_MOST_FINISHED = 1024  # The end of a session can overtake its last requests.
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Sessions:
         self._device, self._most_each, self._meter_of = device, most_each, meter_of
         self._entries: dict[_Key, _Entry] = {}
         self._counts: Counter[str] = Counter()
+        self._finished: deque[_Key] = deque(maxlen=_MOST_FINISHED)
         self._lock = threading.Lock()
 
     @contextmanager
@@ -58,10 +60,7 @@ class Sessions:
                 raise DataLoss(
                     "the session was ended on the server, and its arrays are gone.", "ARRAY_LOST"
                 ) from None
-            raise InvalidArgument(
-                "the request was released, or its session ended. Use a new request_id.",
-                "REQUEST_RELEASED",
-            ) from None
+            raise _released() from None
         finally:
             with self._lock:
                 del entry.visitors[link]
@@ -70,6 +69,8 @@ class Sessions:
 
     def _open(self, key: _Key) -> _Entry:
         user = key[0]
+        if key in self._finished:
+            raise _released()
         if self._counts[user] >= self._most_each:
             raise ResourceExhausted(
                 f"the limit on a user's sessions on {self._device} is {self._most_each} "
@@ -90,9 +91,12 @@ class Sessions:
         entry.was_taken_away = against_will
         entry.session.end()  # Freeing may be slow, so it holds up no other session.
 
-    def renew(self, link: WorkerEnd, frame: Frame, reference: SessionRef, end: bool) -> None:
-        key = _key(frame, reference)
-        if end:
+    def renew(self, link: WorkerEnd, frame: Frame, request: RenewSessionRequest) -> None:
+        key = _key(frame, reference := request.session)
+        if request.end:
+            if request.final:
+                with self._lock:
+                    self._finished.append(key)
             self._close(key, against_will=False)
         elif key in self._entries or reference.release:
             with self.visit(link, frame, reference):
@@ -152,6 +156,12 @@ class Sessions:
             "arrays": sum(len(session.held) for session in sessions),
             "resident_bytes": sum(session.nbytes for session in sessions),
         }
+
+
+def _released() -> InvalidArgument:
+    return InvalidArgument(
+        "the request was released, or its session ended. Use a new request_id.", "REQUEST_RELEASED"
+    )
 
 
 def _key(frame: Frame, reference: SessionRef) -> _Key:

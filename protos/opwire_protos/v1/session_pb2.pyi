@@ -276,8 +276,13 @@ class RenewSessionRequest(_message.Message):
 
     SESSION_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    FINAL_FIELD_NUMBER: _builtins.int
     end: _builtins.bool
     """Free its tensors and cancel its requests now."""
+    final: _builtins.bool
+    """With `end`: the id will not be used again, so a request that is still on its way is refused,
+    where it would else start an empty session.
+    """
     @_builtins.property
     def session(self) -> Global___SessionRef:
         """The session."""
@@ -287,10 +292,11 @@ class RenewSessionRequest(_message.Message):
         *,
         session: Global___SessionRef | None = ...,
         end: _builtins.bool = ...,
+        final: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "final", b"final", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
