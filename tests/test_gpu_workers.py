@@ -53,7 +53,8 @@ def test_arrays_move_between_devices(two_gpus):
         gradient = ow.grad(lambda x: (x.to_device("cpu") * z).sum())(x)
         assert gradient.device == "cuda:0"
         assert [each.tolist() for each in ow.fetch([gradient, y, z])] == [[3, 4], [2, 4], [3, 4]]
-        wait_until(lambda: worker(client, "cuda:0").resident_bytes)
+        # Usage comes with heartbeats, and one from before the gradient shows a tie.
+        wait_until(lambda: [worker(client, f"cuda:{i}").resident_bytes for i in (0, 1)] == [16, 8])
         with ow.connect(server.address, device="cuda"):
             assert ow.zeros(1).device == "cuda:1"
 
