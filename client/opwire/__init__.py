@@ -22,6 +22,7 @@ from opwire._array.creation import *  # noqa: F403
 from opwire._array.functions import *  # noqa: F403
 from opwire._client.client import Client as Client
 from opwire._client.client import connect as connect
+from opwire._client.model import Model as Model
 from opwire._session.profiling import Profile as Profile
 from opwire._session.profiling import profile as profile
 from opwire._transforms.capture import capture as capture

@@ -6,22 +6,36 @@ async with ow.aio.connect("gpu-box:50051") as client:
 
 import asyncio
 import functools
+import os
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from opwire._client import calls, shape_calls
 from opwire._client.connection import DEFAULT_TIMEOUT, Connection, open_transport
+from opwire._client.feeds import named_feeds
 from opwire._client.map import Mapper, MapProgress
+from opwire._client.model import LoadedModel, ModelFile
+from opwire._client.model_source import ModelSource, open_source
+from opwire._client.residence import Residence
+from opwire._session.lease import WorkerRef
 from opwire._transport.credentials import Access
 from opwire._transport.flows import Flow, Wait
 from opwire_ops.dtypes import HostArray
 from opwire_ops.graph import Graph
 from opwire_protos.certificates import File
 
-__all__ = ["Client", "connect"]
+__all__ = ["Client", "Model", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -83,6 +97,7 @@ class Client(Connection):
     infer = _awaitable(shape_calls.infer)
     infer_graph = _awaitable(shape_calls.infer_graph)
     infer_onnx = _awaitable(shape_calls.infer_onnx)
+    infer_paddle = _awaitable(shape_calls.infer_paddle)
     ask = _awaitable(shape_calls.ask)
     decompose = _awaitable(shape_calls.decompose)
     ops = _awaitable(calls.ops)
@@ -90,9 +105,19 @@ class Client(Connection):
     sessions = _awaitable(calls.sessions)
     end_session = _awaitable(calls.end_session)
 
+    async def load(
+        self, model: ModelFile | Graph | Any, *, weights: str | os.PathLike[str] | None = None
+    ) -> "Model":
+        """As `opwire.Client.load`."""
+        async with self._slots:
+            source = await _finish(open_source(self, model, weights))
+            loaded = Model(self, source, await _finish(self._choose_worker(self.device or "")))
+            await _finish(loaded._upload())
+        return loaded
+
     def map(
         self,
-        graph: Graph,
+        graph: "Graph | Model",
         batches: Iterable[Any],
         *,
         in_flight: int = 2,
@@ -120,6 +145,26 @@ class Client(Connection):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class Model(LoadedModel):
+    """A model from `Client.load`, in a session of its own that ends when this is freed."""
+
+    def __init__(self, client: Client, source: ModelSource, place: WorkerRef) -> None:
+        super().__init__(source, Residence(client, lease := client._new_lease(place)))
+        self._client = client
+        weakref.finalize(self, client._end_leases, [lease])
+
+    async def run(self, feeds: Mapping[str, Any] | Sequence[Any]) -> list[HostArray]:
+        """As `opwire.Model.run`."""
+        async with self._client._slots:
+            return await _finish(self._run(named_feeds(self._source.general.model, feeds)))
+
+    def _move_from(self, lost: WorkerRef) -> Flow[object]:
+        self._residence.lease.place = yield from self._client._choose_worker(
+            self._client.device or ""
+        )
+        return None
 
 
 class _Connecting(Coroutine[Any, Any, Client]):

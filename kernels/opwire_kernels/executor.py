@@ -1,12 +1,13 @@
 """Runs a graph on a device, and frees each value after its last use."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 
 import numpy as np
 
+from opwire_kernels.control_flow import run_control
 from opwire_kernels.device import Array, Device, Launch
 from opwire_kernels.fuser.work import FusedLoop
 from opwire_kernels.fusion.evaluate import all_contiguous, contiguous
@@ -18,7 +19,8 @@ from opwire_kernels.plan import Segment, Wiring
 from opwire_kernels.planner import Program
 from opwire_kernels.steps import DISCARDED, Step
 from opwire_kernels.timing import MAX_SPANS, Span, profile_of_request
-from opwire_ops.building.binding import bind_symbols
+from opwire_ops.building.binding import bind_symbols, sizes_of, with_symbols
+from opwire_ops.declaration.attributes import symbols_in
 from opwire_ops.declaration.op import OPS
 from opwire_ops.errors import Error, Origin
 from opwire_ops.spec import Spec, spec_of
@@ -36,10 +38,7 @@ def run_program(
     values = dict(zip(program.graph.inputs, inputs))
     del inputs
     with journaling(donations) if donations else nullcontext() as journal:
-        _run_segment(device, segment, values)
-        while segment.wiring.end < len(program.nodes):
-            segment = program.segment_after(segment, lambda name: spec_of(values[name]))
-            _run_segment(device, segment, values)
+        _run_segments(device, program, segment, values)
     outputs = [*map(values.get, program.graph.outputs)]
     return all_contiguous(device, outputs, journal.grown if journal else ())
 
@@ -84,8 +83,11 @@ def run_unfused(
             read = (values[name] for name in graph.reads(node))
             if not (failure := next((each for each in read if isinstance(each, Error)), None)):
                 try:
-                    plan = program.exact_plan(range(at, at + 1), spec_of_value, binding)
-                    _run_segment(device, plan.bind({}, binding), values)
+                    if at in program.subprograms:
+                        _run_control(device, program, at, values, binding)
+                    else:
+                        plan = program.exact_plan(range(at, at + 1), spec_of_value, binding)
+                        _run_segment(device, plan.bind({}, binding), values)
                 except Error as error:
                     failure = error.detached()
                     failure.origin = Origin(value=next(filter(None, node.outputs), ""))
@@ -107,6 +109,53 @@ def guarded(
         return device.out_of_memory(error)
     except Error as error:
         return error.detached()
+
+
+def _run_segments(
+    device: Device, program: Program, segment: Segment, values: dict[str, Array]
+) -> None:
+    """Run `segment` and all that follows it."""
+    _run_segment(device, segment, values)
+    while (end := segment.wiring.end) < len(program.nodes):
+        if end in program.subprograms:
+            _run_control(device, program, end, values, segment.binding)
+            if end + 1 == len(program.nodes):
+                return
+        segment = program.segment_after(segment, lambda name: spec_of(values[name]))
+        _run_segment(device, segment, values)
+
+
+def _run_control(
+    device: Device, program: Program, at: int, values: dict[str, Array], binding: Mapping[str, int]
+) -> None:
+    """Run the `if` or `loop` at a position among the program's nodes."""
+    node, graph = program.nodes[at], program.graph
+    own = sizes_of(symbols_in(node.attrs), graph.sizes, lambda name: spec_of(values[name]))
+    numbers = with_symbols({"sizes": node.attrs.get("sizes", ())}, {**binding, **own})["sizes"]
+
+    def run(name: str, inputs: list[Array]) -> list[Array]:
+        inner = program.subprograms[at][name]
+        segment = inner.first_segment([*map(spec_of, inputs)], numbers)
+        local = dict(zip(inner.graph.inputs, inputs))
+        inputs.clear()
+        _run_segments(device, inner, segment, local)
+        return [*map(local.get, inner.graph.outputs)]
+
+    inputs = [values[name] if name else None for name in node.inputs]
+    for name in graph.reads(node):
+        if program.last_reader[name] == at:
+            values.pop(name, None)
+    try:
+        try:
+            outputs = run_control(device, node, inputs, run)
+        except MemoryError as error:
+            raise device.out_of_memory(error) from None
+    except Error as error:
+        if error.node is None:
+            error.node = node.name or node.op
+            error.args = (f"{node.op} ({error.node}): {error}",)
+        raise
+    values.update(pair for pair in zip(node.outputs, outputs) if pair[0] in program.last_reader)
 
 
 def _run_segment(device: Device, segment: Segment, values: dict[str, Array]) -> None:

@@ -20,7 +20,7 @@ from opwire_ops.building.builder import GraphBuilder, name_of
 from opwire_ops.declaration.attributes import Attrs, symbols_in
 from opwire_ops.declaration.op import Op, find_op
 from opwire_ops.declaration.value import Value
-from opwire_ops.graph import Graph, Node
+from opwire_ops.graph import CONTROL_OPS, Graph, Node
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic.conditions import at_least
 from opwire_ops.symbolic.dims import Dim, Expr, substitute
@@ -183,7 +183,7 @@ def make_plan(
 
     end = span.start
     for node in map(graph.nodes.__getitem__, span):
-        if not all(map(is_sized, graph.reads(node))):
+        if node.op in CONTROL_OPS or not all(map(is_sized, graph.reads(node))):
             break
         checkpoint()
         op = find_op(node.op)

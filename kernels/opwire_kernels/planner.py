@@ -1,7 +1,8 @@
 """Finds or makes the plan for a graph and the shapes of its inputs.
 
 Planning needs every shape, so a graph is planned in segments. One ends before the first node
-that reads a size which depends on data, and the next is planned when that size is known.
+that reads a size which depends on data, and the next is planned when that size is known. An `if` or
+a `loop` stands between two segments, and each of its graphs is a program of its own.
 """
 
 import itertools
@@ -9,12 +10,13 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 
+from opwire_kernels.control_flow import subgraphs_of
 from opwire_kernels.guards import Guards, Numbers
 from opwire_kernels.plan import Plan, Segment, make_plan
 from opwire_kernels.timing import timed
 from opwire_ops.building.binding import bind_symbols
 from opwire_ops.errors import CannotInfer, InvalidArgument
-from opwire_ops.graph import Graph
+from opwire_ops.graph import CONTROL_OPS, Graph
 from opwire_ops.spec import Spec
 
 _MAX_EXAMPLES, _MAX_SYMBOLIC_PLANS, _MAX_FAMILIES = 8, 16, 32
@@ -52,6 +54,14 @@ class Program:
         self._families: dict[Hashable, _Family] = {}
         self._imports: dict[int, Sequence[str]] = {0: [*self.graph.inputs]}
         self._kept: set[Plan] = set()
+        self.subprograms = {
+            at: {name: self._subprogram(each) for name, each in subgraphs_of(node).items()}
+            for at, node in enumerate(self.nodes)
+            if node.op in CONTROL_OPS
+        }
+
+    def _subprogram(self, graph: Graph) -> "Program":
+        return Program(graph)
 
     def keep(self, plan: Plan) -> None:
         """Hold on to a plan that has just been made or used."""
@@ -70,9 +80,16 @@ class Program:
         return segment
 
     def segment_after(self, previous: Segment, spec_of: Callable[[str], Spec]) -> Segment:
-        key = (previous.serial, *(spec_of(name).dims for name in previous.wiring.unsized))
+        """The next segment. If an `if` or a `loop` comes first, that must have run."""
+        start, unsized = previous.wiring.end, previous.wiring.unsized
+        if start in self.subprograms:
+            live = [name for name in self.nodes[start].outputs if name in self.last_reader]
+            start, unsized = (
+                start + 1,
+                [*live, *(n for n in unsized if self.last_reader[n] > start)],
+            )
+        key = (previous.serial, *[spec_of(name) for name in unsized])
         if not (segment := self._cached(key)):
-            start = previous.wiring.end
             segment = self._segments[key] = self._segment_at(start, spec_of, previous.binding)
         return segment
 

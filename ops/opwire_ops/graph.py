@@ -15,6 +15,9 @@ from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import InvalidArgument, quote
 from opwire_ops.spec import Spec, spec_of, spec_with_sizes
 
+# Nodes whose attributes hold graphs. A worker runs them itself, and they are not in the catalog.
+CONTROL_OPS = ("if", "loop")
+
 
 @dataclass(frozen=True)
 class Node:

@@ -53,6 +53,7 @@ class Symbol:
         origin: What it measures, in words.
         node: The node whose data decides it, or "" for one of the caller's names.
         label: What an ONNX model calls it, if that is not an identifier.
+        opaque: It comes from an op with no rule, so it may have far fewer values than its bounds.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Symbol:
     origin: str
     node: str = ""
     label: str = ""
+    opaque: bool = False
 
     @property
     def data_dependent(self) -> bool:
@@ -88,7 +90,7 @@ class Memory:
     Attributes:
         peak_bytes: The most at any one time, without weights. None if a size has no limit.
         peak_node: The node that is running then.
-        weight_bytes: What an ONNX model's initializers take.
+        weight_bytes: What a model's weights take, with those in Constant nodes and in subgraphs.
         exact: False if `peak_bytes` counts some sizes at their upper bounds.
     """
 

@@ -74,9 +74,12 @@ def encode_graph(graph: Graph) -> graph_pb2.Graph:
         graph_pb2.Node(
             op=node.op,
             inputs=node.inputs,
-            attributes=encode_attrs(node.attrs),
+            attributes={
+                n: encode_attribute(a) for n, a in node.attrs.items() if type(a) is not Graph
+            },
             outputs=node.outputs,
             name=node.name,
+            graphs={n: encode_graph(a) for n, a in node.attrs.items() if type(a) is Graph},
         )
         for node in graph.nodes
     ]
@@ -120,6 +123,9 @@ def decode_graph(message: graph_pb2.Graph, check: Callable[[], None] = lambda: N
         raise InvalidArgument("the graph is malformed: two inputs share a name.", "BAD_GRAPH")
     for n in message.nodes:
         check()
-        nodes.append(Node(n.op, n.inputs[:], decode_attrs(n.attributes), n.outputs[:], n.name))
+        attrs: Attrs = decode_attrs(n.attributes)
+        if n.graphs:
+            attrs = {**attrs, **{name: decode_graph(g, check) for name, g in n.graphs.items()}}
+        nodes.append(Node(n.op, n.inputs[:], attrs, n.outputs[:], n.name))
     sizes = {each.name: Size(each.value, each.axis) for each in message.sizes}
     return Graph(inputs, nodes, list(message.outputs), sizes)

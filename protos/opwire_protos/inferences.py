@@ -49,6 +49,7 @@ def encode_symbol(symbol: Symbol) -> shapes.Symbol:
         origin=symbol.origin,
         node=symbol.node,
         label=symbol.label,
+        opaque=symbol.opaque,
     )
 
 
@@ -56,7 +57,9 @@ def decode_symbol(message: shapes.Symbol) -> Symbol:
     postfix.build_dim([message.name])  # Refuses what cannot be a name.
     lower = decode_dim(message.lower) if message.HasField("lower") else 0
     upper = decode_dim(message.upper) if message.HasField("upper") else None
-    return Symbol(message.name, lower, upper, message.origin, message.node, message.label)
+    return Symbol(
+        message.name, lower, upper, message.origin, message.node, message.label, message.opaque
+    )
 
 
 def encode_inference(inference: Inference, compact: bool = False) -> shapes.InferShapesResponse:
@@ -81,12 +84,26 @@ def encode_inference(inference: Inference, compact: bool = False) -> shapes.Infe
     else:
         for name, spec in inference.values.items():
             response.values.add(name=name, spec=specs[id(spec)])
-    for each in inference.constraints:
-        condition = encode_expression(each.condition)
-        response.constraints.add(
-            condition=condition, node=each.node, reason=each.reason, assumed=each.assumed
-        )
+    response.constraints.extend(map(encode_constraint, inference.constraints))
     return response
+
+
+def encode_constraint(each: Constraint) -> shapes.Constraint:
+    condition = encode_expression(each.condition)
+    return shapes.Constraint(
+        condition=condition, node=each.node, reason=each.reason, assumed=each.assumed
+    )
+
+
+def decode_constraints(messages: Iterable[shapes.Constraint]) -> list[Constraint]:
+    constraints = []
+    for each in messages:
+        condition = decode_condition(each.condition)
+        if condition is False:
+            raise InvalidArgument(f"{each.node}: {each.reason}, which cannot hold.", "BAD_SHAPE")
+        if isinstance(condition, Formula):
+            constraints.append(Constraint(condition, each.node, each.reason, each.assumed))
+    return constraints
 
 
 def decode_inference(response: shapes.InferShapesResponse) -> Inference:
@@ -106,13 +123,7 @@ def decode_inference(response: shapes.InferShapesResponse) -> Inference:
         values = tuple(map(dim_of, message.values.items)) if message.HasField("values") else None
         return Spec.of(map(dim_of, message.dims), dtype, values)
 
-    constraints = []
-    for each in response.constraints:
-        condition = decode_condition(each.condition)
-        if condition is False:
-            raise InvalidArgument(f"{each.node}: {each.reason}, which cannot hold.", "BAD_SHAPE")
-        if isinstance(condition, Formula):
-            constraints.append(Constraint(condition, each.node, each.reason, each.assumed))
+    constraints = decode_constraints(response.constraints)
     table = response.value_table
     specs = [*map(spec_of, table.specs)]
     values = dict(zip(table.names, map(specs.__getitem__, table.positions)))

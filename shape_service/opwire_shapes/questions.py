@@ -40,7 +40,24 @@ def answer(
         if not facts.learn(premise):
             raise InvalidArgument("the constraints and bounds cannot all hold.")
     formulas = [each for each in premises if isinstance(each, Formula)]
-    return [_Search(facts, formulas, list(names), each, budget).answer() for each in questions]
+    doubtful = _tied_to({each.name for each in symbols if each.opaque}, formulas, budget)
+    answers = []
+    for each in questions:
+        found = _Search(facts, formulas, list(names), each, budget).answer()
+        is_doubtful = isinstance(each, Formula) and not doubtful.isdisjoint(each.symbols)
+        answers.append(Answer("unknown") if is_doubtful and found.verdict == "no" else found)
+    return answers
+
+
+def _tied_to(names: set[str], premises: Sequence[Formula], budget: Budget) -> set[str]:
+    """`names`, and the symbols that premises connect with them."""
+    count = 0
+    while count < (count := len(names)):
+        for premise in premises:
+            budget.check()
+            if not names.isdisjoint(premise.symbols):
+                names.update(premise.symbols)
+    return names
 
 
 class _Search:

@@ -710,3 +710,6 @@ def fetch(tree: Any) -> Any:
     leaves, structure = flatten(tree)
     _compute(leaves, fetch=True)
     return unflatten(structure, leaves)
+
+
+Cell.public_type = Array

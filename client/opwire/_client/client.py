@@ -19,6 +19,8 @@ from opwire._client.connection import (
     open_transport,
 )
 from opwire._client.map import Mapper, MapProgress
+from opwire._client.model import Model, ModelFile
+from opwire._client.model_source import open_source
 from opwire._session.lease import WorkerRef
 from opwire._session.session import Session
 from opwire._storage.cell import Cell
@@ -64,6 +66,7 @@ class Client(Connection):
     infer = blocking(shape_calls.infer)
     infer_graph = blocking(shape_calls.infer_graph)
     infer_onnx = blocking(shape_calls.infer_onnx)
+    infer_paddle = blocking(shape_calls.infer_paddle)
     ask = blocking(shape_calls.ask)
     decompose = blocking(shape_calls.decompose)
     ops = blocking(calls.ops)
@@ -85,23 +88,38 @@ class Client(Connection):
             return self._home.run(graph, given)
         return finish(calls.run(self, graph, given[: len(inputs)]))
 
+    def load(
+        self, model: ModelFile | Graph | Any, *, weights: str | os.PathLike[str] | None = None
+    ) -> Model:
+        """Put a model's weights on the client's worker, and return the model, ready to run.
+
+        Args:
+            model: An ONNX model or a Paddle program, as a path or bytes. Or an
+                ``onnx.ModelProto``, or a Graph.
+            weights: A Paddle program's .pdiparams file, if its name is not the program's.
+
+        Raises:
+            InvalidArgument: The file is damaged, or has ops that cannot run. It lists them all.
+        """
+        return Model(finish(open_source(self, model, weights)), self._home)
+
     def map(
         self,
-        graph: Graph,
+        graph: Graph | Model,
         batches: Iterable[Any],
         *,
         in_flight: int = 2,
         progress: MapProgress = None,
     ) -> Generator[list[HostArray], None, None]:
-        """`run` a graph on each batch, on all workers of the client's device. Yields in order.
+        """`run` a graph or a model on each batch, on all workers of the client's device. Yields in order.
 
         Each worker gets the graph's constants once, and a lost worker's batches go to the others.
         An error is raised in its batch's turn, and ends the iteration.
 
         Args:
-            graph: From `capture`.
+            graph: From `capture`, or from `load`.
             batches: Any iterable, read as it is needed. Each item is a list of the graph's inputs,
-                or the array alone if it has one.
+                or the array alone if it has one. For a model, it may be a dict by name.
             in_flight: The batches that a worker has at once. Up to twice as many for each worker
                 are read ahead of the last result.
             progress: True for a bar, or a function of the batches done and in all, or None if

@@ -1,11 +1,11 @@
-"""`Client.map`: one graph on many batches, over all the workers of one kind."""
+"""`Client.map`: one graph or model on many batches, over all the workers of one kind."""
 
 from __future__ import annotations
 
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,8 +14,11 @@ import numpy as np
 from opwire._client.arguments import check_graph
 from opwire._client.calls import batch_inputs, graph_constants
 from opwire._client.connection import Connection
-from opwire._session.lease import Handle, WorkerRef
-from opwire._session.request import GraphCall, Work, submit
+from opwire._client.feeds import named_feeds
+from opwire._client.model import LOSSES, LoadedModel, run_on
+from opwire._client.residence import Invocation, Residence, Setup
+from opwire._session.lease import WorkerRef
+from opwire._transport.exchange import Progress
 from opwire._transport.flows import Flow, FlowGroup
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import Error, InvalidArgument, ResourceExhausted, Unavailable, quote
@@ -25,7 +28,6 @@ from opwire_protos.v1.op_service_pb2 import GetStatusResponse
 
 MapProgress: TypeAlias = bool | Callable[[int, int | None], object] | None
 
-_LOSSES = ("WORKER_LOST", "ARRAY_LOST", "WRONG_FRONT")
 _MAX_LOSSES = 4  # A batch that is lost so often is taken for the cause.
 _MAX_IN_FLIGHT = 64
 _PAUSE_SECONDS = 30.0
@@ -33,11 +35,30 @@ _POLL_SECONDS, _POLL_SECONDS_IF_NEEDED = 2.0, 0.2
 
 
 class Task(NamedTuple):
-    """A serialized graph, which takes `constants` after a batch's inputs."""
+    """What is mapped: how to copy a batch's inputs, and how to run them on a worker."""
 
-    graph: bytes
-    constants: Sequence[HostArray]
-    outputs: int
+    read: Callable[[Any], Any]
+    run: Callable[[Residence, Any, Progress], Flow[list[HostArray]]]
+
+
+def _task_of(mapped: Graph | LoadedModel) -> Task:
+    # Inputs are copied since the caller may fill the same array again, while one is yet to be sent.
+    if isinstance(mapped, LoadedModel):
+        source = mapped._source
+        return Task(
+            lambda batch: {
+                n: np.array(x) for n, x in named_feeds(source.general.model, batch).items()
+            },
+            lambda residence, feeds, progress: run_on(residence, source, feeds, progress),
+        )
+    check_graph(mapped)
+    call = Invocation(
+        Setup({}, graph_constants(mapped)), serialize_graph(mapped), (), len(mapped.outputs)
+    )
+    return Task(
+        lambda batch: [*map(np.array, batch_inputs(mapped, batch))],
+        lambda residence, inputs, progress: residence.run(call, inputs, progress),
+    )
 
 
 def _unreported(direction: str, done: int, total: int) -> None:
@@ -56,8 +77,7 @@ class MapWorker:
     def __init__(self, connection: Connection, place: WorkerRef, task: Task, room: int) -> None:
         self.lease = connection._new_lease(place)
         self.busy, self.room, self.paused_until = 0, room, 0.0
-        self._connection, self._task = connection, task
-        self._constants: list[Handle] | None = None if task.constants else []
+        self._residence, self._task = Residence(connection, self.lease), task
 
     @property
     def is_paused(self) -> bool:
@@ -66,32 +86,16 @@ class MapWorker:
     @property
     def has_room(self) -> bool:
         """Whether it can take a batch. A second waits until the first has brought the constants."""
-        return self.busy < (1 if self._constants is None else self.room) and not self.is_paused
+        return self.busy < (self.room if self._residence.is_ready else 1) and not self.is_paused
 
-    def run(self, inputs: Sequence[HostArray]) -> Flow[list[HostArray]]:
-        handles, task = self.lease.handles, self._task
-        uploads = {next(handles.numbers): array for array in inputs}
-        numbers, kept = [*uploads], [handles.new()[0] for _ in range(task.outputs)]
-        outputs = [each.number for each in kept]
-        if (constants := self._constants) is None:
-            constants = [handles.new()[0] for _ in task.constants]
-            uploads.update(zip([each.number for each in constants], task.constants))
-            kept += constants
-        numbers += [each.number for each in constants]
-        keep = [each.number for each in kept]
-        work = Work(uploads, [GraphCall(task.graph, numbers, outputs)], keep, outputs)
-        progress = _unreported if self._constants is not None else None
-        result = yield from submit(self._connection, self.lease, work, progress)
-        if result.failures:
-            raise next(iter(result.failures.values())).detached()
-        self._constants = constants
-        return result.arrays
+    def run(self, inputs: Any) -> Flow[list[HostArray]]:
+        return self._task.run(self._residence, inputs, _unreported)
 
 
 @dataclass(order=True)
 class _Job:
     number: int
-    inputs: list[HostArray] = field(compare=False)
+    inputs: Any = field(compare=False)
     losses: int = field(default=0, compare=False)
     refusals: int = field(default=0, compare=False)
 
@@ -105,12 +109,12 @@ class Mapper:
     def __init__(
         self,
         connection: Connection,
-        graph: Graph,
+        graph: Graph | LoadedModel,
         batches: Iterable[Any],
         in_flight: int,
         progress: MapProgress,
     ) -> None:
-        check_graph(graph)
+        self._task = _task_of(graph)
         if not (type(in_flight) is int and 1 <= in_flight <= _MAX_IN_FLIGHT):
             raise InvalidArgument(
                 f"map: in_flight must be from 1 to {_MAX_IN_FLIGHT}, not {quote(in_flight)}."
@@ -122,8 +126,7 @@ class Mapper:
         except TypeError:
             kind = type(batches).__name__
             raise InvalidArgument(f"map: batches must be an iterable, not {kind}.") from None
-        self._connection, self._graph, self._in_flight = connection, graph, in_flight
-        self._task = Task(serialize_graph(graph), graph_constants(graph), len(graph.outputs))
+        self._connection, self._in_flight = connection, in_flight
         self._total = _length_of(batches)
         self._progress = progress
         self._bar: Any = None
@@ -198,8 +201,7 @@ class Mapper:
             return None
         self._taken += 1
         try:
-            # The caller may fill the same array again, while this one is yet to be sent.
-            return _Job(number, [*map(np.array, batch_inputs(self._graph, batch))])
+            return _Job(number, self._task.read(batch))
         except Error as error:
             self._fail(number, _with_batch_number(number, error))
             return None
@@ -214,7 +216,7 @@ class Mapper:
         try:
             self._outcomes[job.number] = yield from worker.run(job.inputs)
         except Error as error:
-            if error.reason in _LOSSES:
+            if error.reason in LOSSES:
                 self._retire(worker)
                 self._retry(job, error)
             elif isinstance(error, ResourceExhausted) and may_share_memory:

@@ -10,6 +10,7 @@ from typing import Any
 from opwire._client.arguments import check_call, check_graph, wire_attrs
 from opwire._client.connection import Connection, is_name
 from opwire._host.onnx_file import opened
+from opwire._host.paddle_file import read_program
 from opwire._transport.flows import Flow
 from opwire_ops.dtypes import INT64_MAX
 from opwire_ops.errors import InvalidArgument, quote
@@ -145,6 +146,26 @@ def infer_onnx(
         if out is not None:
             file.write(Path(out), response.annotations)
     return inference
+
+
+def infer_paddle(
+    self: Connection,
+    model: str | os.PathLike[str] | bytes,
+    assume: Sequence[str] = (),
+    *,
+    rules: Sequence[Rule] = (),
+    bind: Mapping[str, int] | None = None,
+) -> Flow[Inference]:
+    """As `infer_graph`, for a program that Paddle has saved. Its weights are not read.
+
+    Args:
+        model: The path of its .json file, or the bytes of that.
+    """
+    request = shape_service.InferPaddleRequest(
+        program=read_program(model), assume=_facts(assume), options=_options(rules, bind)
+    )
+    reply = yield from self._transport.unary("ShapeService/InferPaddle", request)
+    return decode_inference(shape_service.InferPaddleResponse.FromString(reply).inference)
 
 
 def ask(self: Connection, inference: Inference, question: str | Constraint) -> Flow[Answer]:

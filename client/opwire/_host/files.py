@@ -1,7 +1,9 @@
-"""Atomic file writes, and the checks that come before them."""
+"""Mapped reads, atomic writes, and the checks that come before them."""
 
+import mmap
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -61,3 +63,18 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def mapped(path: Path) -> mmap.mmap:
+    """A regular file's contents, which are read only where they are touched."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or not status.st_size:
+            raise bad_file(f"cannot read {path}: it is empty, or not a file.")
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except InvalidArgument:
+        raise
+    except (OSError, ValueError) as error:
+        problem = getattr(error, "strerror", None) or str(error)
+        raise bad_file(f"cannot read {path}: {problem.lower()}.") from None

@@ -5,17 +5,26 @@ import math
 import mmap
 import os
 import shutil
-import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
 from google.protobuf.message import EncodeError
 
-from opwire._host.files import bad_file, holds_data, is_lfs_pointer, replacing, would_destroy
+from opwire._host.files import (
+    bad_file,
+    holds_data,
+    is_lfs_pointer,
+    mapped,
+    replacing,
+    would_destroy,
+)
+from opwire._host.weights import DataFile, StoredTensor
+from opwire_ops import dtypes
 from opwire_ops.errors import InvalidArgument, quote
-from opwire_ops.spec import MAX_FLOAT_VALUES, MAX_VALUES
+from opwire_ops.onnx_dtypes import DTYPES
+from opwire_ops.spec import MAX_FLOAT_VALUES, MAX_VALUES, Spec
 from opwire_protos.fields import Buffer, Malformed, fields, header, number_field, read_varint
 
 # The field numbers of onnx.proto. For each message, the fields through which a tensor can be
@@ -33,6 +42,8 @@ _IR_VERSION, _GRAPH, _OUTPUT, _VALUE_INFO = 1, 7, 12, 13
 _ATTRIBUTE_NAME, _TENSOR, _FLOATS, _ATTRIBUTE_TYPE = 1, 5, 7, 20
 _FLOAT, _IS_TENSOR = 1, 4  # A dtype, and an attribute type.
 _DIMS, _DATA_TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
+_DOC_STRING = 12
+_FIXED_FIELDS, _VARINT_FIELDS = (4, _RAW_DATA, 10), (5, 7, 11)  # Those that can hold elements.
 # The element sizes of the dtypes whose contents can decide a shape.
 _INTEGER_BYTES = {2: 1, 3: 1, 5: 2, 6: 4, 7: 8, 9: 1}
 _FLOAT_BYTES = {1: 4, 10: 2, 11: 8}
@@ -42,12 +53,16 @@ _LONG_LIST_BYTES = 1024
 _MAX_DEPTH = 100  # protobuf's own limit
 _COPY_BYTES = 16 << 20
 
+Spans = list[tuple[int, int]]
+
 
 class OnnxFile:
     def __init__(self, data: Buffer, path: Path | None) -> None:
         self._data, self._path = data, path
         self._locations: dict[str, None] = {}
         self._missing: dict[str, None] = {}
+        self._weights: dict[str, StoredTensor] | None = None
+        self._files: dict[Path, DataFile] = {}
 
     def without_weights(self) -> bytes:
         """The model with only its small tensors' data, which is read in if it is external."""
@@ -61,6 +76,32 @@ class OnnxFile:
                 "a Git LFS pointer" if is_pointer else "damaged, cut short, or not an ONNX model"
             )
             raise bad_file(f"cannot read {self._path or 'the model'}: it is {problem}.") from None
+
+    def with_weights_keyed(self) -> tuple[bytes, dict[str, StoredTensor]]:
+        """`without_weights`, with a key in place of each tensor's data, and the tensors by key."""
+        self._weights = weights = dict[str, StoredTensor]()
+        return self.without_weights(), weights
+
+    def _keyed(
+        self,
+        name: str,
+        dims: Sequence[int],
+        code: int,
+        source: Path | None,
+        spans: Spans,
+        is_varints: bool = False,
+    ) -> bytes:
+        """The field that names a weight, if weights are being collected. `source` has its data."""
+        if self._weights is None or DTYPES.get(code) not in dtypes.ANY:
+            return b""
+        if source and source not in self._files:
+            self._files[source] = DataFile(source)
+        data: Any = self._files[source] if source else self._data
+        key = f"opwire:{len(self._weights)}"
+        self._weights[key] = StoredTensor(
+            name, Spec.of(dims, DTYPES[code]), data, spans, is_varints
+        )
+        return header(_DOC_STRING, len(key)) + key.encode()
 
     def remarks(self) -> list[str]:
         return [
@@ -95,23 +136,25 @@ class OnnxFile:
 
     def _find_external_data(self, kind: str, at: int, stop: int, depth: int) -> None:
         """Note the files that a part needs. It is not sent, so a missing one costs no shape."""
-        missing = dict(self._missing)
+        missing, weights, self._weights = dict(self._missing), self._weights, None
         self._strip(kind, at, stop, depth)
-        self._missing = missing
+        self._missing, self._weights = missing, weights
 
     def _strip_floats(self, at: int, stop: int) -> bytes | None:
         """An attribute without its list of floats, which are weights. None if it has no floats."""
-        data, kept, count = self._data, {}, 0
+        data, kept, count, spans = self._data, {}, 0, Spans()
         for number, start, value, end in fields(data, at, stop):
             if number == _FLOATS:
                 count += (end - value) // 4
+                spans.append((value, end))
             else:
                 kept[number] = data[start:end]
         if not count:
             return None
         if not kept.get(_ATTRIBUTE_NAME, b"").endswith(b"value_floats"):
-            return b"".join(kept.values())
+            return b"".join(kept.values()) if self._weights is None else data[at:stop]
         tensor = number_field(_DIMS, count) + number_field(_DATA_TYPE, _FLOAT)
+        tensor += self._keyed("value_floats", [count], _FLOAT, self._path, spans)
         name = header(_ATTRIBUTE_NAME, 5) + b"value"
         kind = number_field(_ATTRIBUTE_TYPE, _IS_TENSOR)
         return name + header(_TENSOR, len(tensor)) + tensor + kind
@@ -119,6 +162,7 @@ class OnnxFile:
     def _strip_tensor(self, at: int, stop: int) -> bytes:
         data, kept, dims, dtype, is_external = self._data, [], [], 0, False
         where: dict[bytes, bytes] = {}
+        name, spans, is_varints = "", Spans(), False
         for number, start, value, end in fields(data, at, stop):
             if number in (_DIMS, _DATA_TYPE, _NAME):
                 kept.append(data[start:end])
@@ -128,6 +172,11 @@ class OnnxFile:
                     dims.append(dim)
             elif number == _DATA_TYPE:
                 dtype = read_varint(data, value)[0]
+            elif number == _NAME:
+                name = data[value:end].decode(errors="replace")
+            elif number in _FIXED_FIELDS or number in _VARINT_FIELDS:
+                spans.append((value, end))
+                is_varints = number in _VARINT_FIELDS
             elif number == _DATA_LOCATION:
                 is_external = read_varint(data, value)[0] == 1
             elif number == _EXTERNAL_DATA:
@@ -137,19 +186,42 @@ class OnnxFile:
         is_read = count <= (MAX_VALUES if dtype in _INTEGER_BYTES else MAX_FLOAT_VALUES)
         size = (_INTEGER_BYTES.get(dtype) or _FLOAT_BYTES.get(dtype, 0)) if is_read else 0
         if not is_external:
-            return data[at:stop] if size else b"".join(kept)
+            if size:
+                return data[at:stop]
+            return b"".join(kept) + self._keyed(name, dims, dtype, self._path, spans, is_varints)
         location = os.fsdecode(where.get(b"location", b""))
         self._locations[location] = None
         offset = where.get(b"offset", b"0")
         if size and count and (raw := self._read_external(location, offset, size * count)):
             kept += (header(_RAW_DATA, len(raw)), raw)
+        elif self._weights is not None and count:
+            if not self._path:
+                raise bad_file(f"the model has weights in {quote(location)}. Load it by its path.")
+            length = count * (dtypes.bits_of(DTYPES.get(dtype, dtypes.UNKNOWN)) or 0) // 8
+            if not (
+                offset.isdigit()
+                and len(offset) < 20
+                and where.get(b"length") in (None, b"%d" % length)
+            ):
+                raise Malformed
+            span = (int(offset), int(offset) + length)
+            kept.append(
+                self._keyed(name, dims, dtype, self._external_path(self._path, location), [span])
+            )
         return b"".join(kept)
 
     def _external_path(self, model: Path, location: str) -> Path:
-        relative = PurePath(location)
-        if relative.anchor or ".." in relative.parts or not relative.parts or "\0" in location:
+        relative, path = PurePath(location), model.parent / location
+        is_plain = not (relative.anchor or ".." in relative.parts or "\0" in location)
+        # In Hugging Face's cache, a model and its data are both links into one other folder.
+        folders = (os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model)))
+        if not (
+            is_plain
+            and relative.parts
+            and any(map(Path(os.path.realpath(path)).is_relative_to, folders))
+        ):
             raise bad_file(f"the external data {quote(location)} is not in the model's folder.")
-        return model.parent / relative
+        return path
 
     def _read_external(self, location: str, offset: bytes, count: int) -> bytes:
         if self._path and (path := self._external_path(self._path, location)):
@@ -166,7 +238,7 @@ class OnnxFile:
         """Raise unless `write` can go to `out` and lose nothing. Call `without_weights` first."""
         self._missing_copies(out)
         if holds_data(out) and not self._is_at(out):
-            with _mapped(out) as existing:
+            with mapped(out) as existing:
                 if not _is_annotated_copy(existing):
                     raise would_destroy(out, "a file that is not an annotated copy from opwire")
 
@@ -250,20 +322,6 @@ def _is_annotated_copy(data: Buffer) -> bool:
     return _GRAPH in numbers and numbers[-1] == _IR_VERSION
 
 
-def _mapped(path: Path) -> mmap.mmap:
-    try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode) or not status.st_size:
-            raise bad_file(f"cannot read {path}: it is empty, or not a file.")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except InvalidArgument:
-        raise
-    except (OSError, ValueError) as error:
-        problem = getattr(error, "strerror", None) or str(error)
-        raise bad_file(f"cannot read {path}: {problem.lower()}.") from None
-
-
 @contextmanager
 def opened(model: Any, out: object = None) -> Iterator[OnnxFile]:
     """Open a path, bytes or a ModelProto. A bad `out` is refused before any work is done."""
@@ -292,5 +350,5 @@ def opened(model: Any, out: object = None) -> Iterator[OnnxFile]:
         raise InvalidArgument(
             f"the model must be a path, bytes or a ModelProto, not {quote(model)}."
         )
-    with _mapped(path := Path(model)) as data:
+    with mapped(path := Path(model)) as data:
         yield OnnxFile(data, path)

@@ -101,7 +101,7 @@ class Session(Recorder):
     def __init__(self, client: SessionOwner, place: WorkerRef, is_pinned: bool) -> None:
         self.client, self.device = client, Device(place.worker, client, self)
         self._is_pinned = is_pinned  # Its worker was asked for by name, and no other will do.
-        self._lease = client._new_lease(place)
+        self.lease = client._new_lease(place)
         self._small_results = SmallResults()
         self._writes = WriteLog()
         self._recorded = self._gathered = self.stage = 0
@@ -240,11 +240,11 @@ class Session(Recorder):
 
     def send_ahead(self, inputs: Sequence[SessionValue | None]) -> None:
         """Start to compute some values. The next request collects the reply."""
-        if not (self._collect() and self._lease.place.worker):
+        if not (self._collect() and self.lease.place.worker):
             self._flush(_still_pending(inputs))  # This raises, or finds that the trouble is over.
         elif roots := _still_pending(inputs):
             batch = self._batch(roots)
-            flow = submit(self.client, self._lease, batch.work(fetch=False))
+            flow = submit(self.client, self.lease, batch.work(fetch=False))
             self._sent_ahead.append(BatchUnderWay(batch, flow))
 
     def _collect(self) -> bool:
@@ -299,8 +299,8 @@ class Session(Recorder):
         self.raise_first(handles)
         fetched: list[HostArray] = []
         roots = [v for v, source in zip(values, sources) if isinstance(source, remote)]
-        self._lease.doubt_if_expired()
-        if not fetch and (doubted := self._lease.handles.doubted_below):
+        self.lease.doubt_if_expired()
+        if not fetch and (doubted := self.lease.handles.doubted_below):
             # Reading a tensor that the worker may have lost shows whether it has.
             older = (v for v, s in zip(values, sources) if type(s) is Handle and s.number < doubted)
             roots += [self.record(astype, [v], {"dtype": v.dtype})[0] for v in older]
@@ -342,7 +342,7 @@ class Session(Recorder):
         self._writes.requests += 1
         is_due = with_small_results or self._small_results.pinned >= MAX_PENDING_BYTES
         small = self._small_results.take() if is_due else ()
-        return Batch(self._lease.handles, roots, [*map(weakref.ref, others), *small])
+        return Batch(self.lease.handles, roots, [*map(weakref.ref, others), *small])
 
     def _send(
         self,
@@ -354,9 +354,9 @@ class Session(Recorder):
     ) -> tuple[list[Handle], list[HostArray]]:
         while not self._collect():
             pass  # What has failed is sent again, if it is needed.
-        lease = self._lease
+        lease = self.lease
         if not lease.place.worker:  # The server had none when the client connected.
-            self._move_from(lease.place)
+            finish(self.move_from(lease.place))
         place = lease.place
         batch = self._batch(roots, others, with_small_results)
         try:
@@ -367,7 +367,7 @@ class Session(Recorder):
                 raise
             if batch.reads_resident:
                 raise self._loss(error) from None
-            if not (may_move and self._move_from(place)):
+            if not (may_move and finish(self.move_from(place))):
                 raise
             del batch
             return self._send(roots, fetch, others, may_move=False)
@@ -387,21 +387,21 @@ class Session(Recorder):
         loss.request_id = cause.request_id
         return loss
 
-    def _move_from(self, old: WorkerRef) -> bool:
+    def move_from(self, old: WorkerRef) -> Flow[bool]:
         """Move to the front that answers now, and to another worker if this one is gone.
 
         Gives whether the session is now somewhere else. Its arrays do not come along.
         """
         try:
-            place = finish(self.client._choose_worker(old.worker))
+            place = yield from self.client._choose_worker(old.worker)
         except Error as error:
             if self._is_pinned or error.reason not in ("WORKER_LOST", "NO_SUCH_DEVICE"):
                 raise
-            place = finish(self.client._choose_worker(self.kind))
-        if self._lease.place is old and place != old:  # Another thread may have been first.
-            self._lease.place, self.device = place, Device(place.worker, self.client, self)
+            place = yield from self.client._choose_worker(self.kind)
+        if self.lease.place is old and place != old:  # Another thread may have been first.
+            self.lease.place, self.device = place, Device(place.worker, self.client, self)
             self.client._on_session_moved(self, old.worker)
-        return self._lease.place is not old
+        return self.lease.place is not old
 
 
 def _still_pending(values: Sequence[SessionValue | None]) -> list[SessionValue]:

@@ -1,10 +1,12 @@
 """A storage, and the state of an Array that refers to one."""
 
+from __future__ import annotations
+
 import weakref
 from _thread import RLock
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Self
+from typing import ClassVar, Self
 
 from opwire._storage import steps
 from opwire._storage.guards import guarding
@@ -61,6 +63,7 @@ class Cell:
     """
 
     __slots__ = ("__weakref__", "_derived", "_layout", "_storage", "_weak")
+    public_type: ClassVar[type[Cell]]  # Array, for the modules that cannot import it.
 
     def __init__(
         self,

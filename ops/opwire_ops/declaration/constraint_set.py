@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from opwire_ops.inference import Constraint, Symbol
-from opwire_ops.symbolic import Condition, Dim, Expr, symbol
+from opwire_ops.symbolic import Condition, Dim, Expr, broadcast, symbol
 from opwire_ops.symbolic.conditions import parts_of
 from opwire_ops.symbolic.dims import exact_quotient
 from opwire_ops.symbolic.facts import Facts
@@ -43,6 +43,10 @@ class ConstraintSet:
     def count_true(self, mask: int, total: Dim, origin: str, node: str) -> Dim:
         """The number of true elements, out of `total`, in the input at position `mask`."""
         return self.fresh(0, total, origin, node)
+
+    def broadcast(self, a: Dim, b: Dim, node: str) -> Dim:
+        """The size that two compatible ones broadcast to."""
+        return broadcast(a, b)
 
     def quotient(self, a: Dim, b: Dim) -> Dim:
         exact = exact_quotient(a, b)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from opwire_ops import dtypes, symbolic
+from opwire_ops import dtypes
 from opwire_ops.declaration.constraint_set import ConstraintSet
 from opwire_ops.dtypes import Scalar
 from opwire_ops.errors import BadAxis, CannotInfer, InvalidArgument, ShapeError, quote
@@ -76,7 +76,7 @@ class ShapeContext:
                     "Make them equal, or one of them 1.",
                     (size, dim),
                 )
-                size = symbolic.broadcast(size, dim)
+                size = self._constraints.broadcast(size, dim, self._node)
             result.append(size)
         return tuple(result)
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from opwire_protos.v1 import spec_pb2 as opwire_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15opwire/v1/graph.proto\x12\topwire.v1\x1a\x14opwire/v1/spec.proto\"\xca\x01\n\tAttribute\x12\x14\n\nbool_value\x18\x01 \x01(\x08H\x00\x12\x13\n\tint_value\x18\x02 \x01(\x03H\x00\x12\x16\n\x0c\x64ouble_value\x18\x03 \x01(\x01H\x00\x12\x16\n\x0cstring_value\x18\x04 \x01(\tH\x00\x12*\n\tdim_value\x18\x05 \x01(\x0b\x32\x15.opwire.v1.ExpressionH\x00\x12.\n\nlist_value\x18\x06 \x01(\x0b\x32\x18.opwire.v1.AttributeListH\x00\x42\x06\n\x04kind\"4\n\rAttributeList\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.opwire.v1.Attribute\"\xbf\x01\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x33\n\nattributes\x18\x03 \x03(\x0b\x32\x1f.opwire.v1.Node.AttributesEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.opwire.v1.Attribute:\x02\x38\x01\"8\n\tNamedSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x04spec\x18\x02 \x01(\x0b\x32\x0f.opwire.v1.Spec\"6\n\tNamedSize\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x0c\n\x04\x61xis\x18\x03 \x01(\r\"\x83\x01\n\x05Graph\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.opwire.v1.NamedSpec\x12\x1e\n\x05nodes\x18\x02 \x03(\x0b\x32\x0f.opwire.v1.Node\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12#\n\x05sizes\x18\x04 \x03(\x0b\x32\x14.opwire.v1.NamedSizeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15opwire/v1/graph.proto\x12\topwire.v1\x1a\x14opwire/v1/spec.proto\"\xca\x01\n\tAttribute\x12\x14\n\nbool_value\x18\x01 \x01(\x08H\x00\x12\x13\n\tint_value\x18\x02 \x01(\x03H\x00\x12\x16\n\x0c\x64ouble_value\x18\x03 \x01(\x01H\x00\x12\x16\n\x0cstring_value\x18\x04 \x01(\tH\x00\x12*\n\tdim_value\x18\x05 \x01(\x0b\x32\x15.opwire.v1.ExpressionH\x00\x12.\n\nlist_value\x18\x06 \x01(\x0b\x32\x18.opwire.v1.AttributeListH\x00\x42\x06\n\x04kind\"4\n\rAttributeList\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.opwire.v1.Attribute\"\xad\x02\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x33\n\nattributes\x18\x03 \x03(\x0b\x32\x1f.opwire.v1.Node.AttributesEntry\x12\x0f\n\x07outputs\x18\x04 \x03(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12+\n\x06graphs\x18\x06 \x03(\x0b\x32\x1b.opwire.v1.Node.GraphsEntry\x1aG\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.opwire.v1.Attribute:\x02\x38\x01\x1a?\n\x0bGraphsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.opwire.v1.Graph:\x02\x38\x01\"8\n\tNamedSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1d\n\x04spec\x18\x02 \x01(\x0b\x32\x0f.opwire.v1.Spec\"6\n\tNamedSize\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x0c\n\x04\x61xis\x18\x03 \x01(\r\"\x83\x01\n\x05Graph\x12$\n\x06inputs\x18\x01 \x03(\x0b\x32\x14.opwire.v1.NamedSpec\x12\x1e\n\x05nodes\x18\x02 \x03(\x0b\x32\x0f.opwire.v1.Node\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12#\n\x05sizes\x18\x04 \x03(\x0b\x32\x14.opwire.v1.NamedSizeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,18 +34,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NODE_ATTRIBUTESENTRY']._loaded_options = None
   _globals['_NODE_ATTRIBUTESENTRY']._serialized_options = b'8\001'
+  _globals['_NODE_GRAPHSENTRY']._loaded_options = None
+  _globals['_NODE_GRAPHSENTRY']._serialized_options = b'8\001'
   _globals['_ATTRIBUTE']._serialized_start=59
   _globals['_ATTRIBUTE']._serialized_end=261
   _globals['_ATTRIBUTELIST']._serialized_start=263
   _globals['_ATTRIBUTELIST']._serialized_end=315
   _globals['_NODE']._serialized_start=318
-  _globals['_NODE']._serialized_end=509
-  _globals['_NODE_ATTRIBUTESENTRY']._serialized_start=438
-  _globals['_NODE_ATTRIBUTESENTRY']._serialized_end=509
-  _globals['_NAMEDSPEC']._serialized_start=511
-  _globals['_NAMEDSPEC']._serialized_end=567
-  _globals['_NAMEDSIZE']._serialized_start=569
-  _globals['_NAMEDSIZE']._serialized_end=623
-  _globals['_GRAPH']._serialized_start=626
-  _globals['_GRAPH']._serialized_end=757
+  _globals['_NODE']._serialized_end=619
+  _globals['_NODE_ATTRIBUTESENTRY']._serialized_start=483
+  _globals['_NODE_ATTRIBUTESENTRY']._serialized_end=554
+  _globals['_NODE_GRAPHSENTRY']._serialized_start=556
+  _globals['_NODE_GRAPHSENTRY']._serialized_end=619
+  _globals['_NAMEDSPEC']._serialized_start=621
+  _globals['_NAMEDSPEC']._serialized_end=677
+  _globals['_NAMEDSIZE']._serialized_start=679
+  _globals['_NAMEDSIZE']._serialized_end=733
+  _globals['_GRAPH']._serialized_start=736
+  _globals['_GRAPH']._serialized_end=867
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from opwire_protos.v1 import graph_pb2 as _graph_pb2
 from opwire_protos.v1 import spec_pb2 as _spec_pb2
+from opwire_protos.v1 import tensor_pb2 as _tensor_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -275,6 +276,211 @@ class InferOnnxResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InferOnnxResponse: _TypeAlias = InferOnnxResponse  # noqa: Y015
+
+@_typing.final
+class InferPaddleRequest(_message.Message):
+    """A Paddle program."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRAM_FIELD_NUMBER: _builtins.int
+    ASSUME_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    program: _builtins.bytes
+    """The bytes of its .json file."""
+    @_builtins.property
+    def assume(self) -> _containers.RepeatedCompositeFieldContainer[_spec_pb2.Expression]:
+        """Conditions on its dims that the caller vouches for, such as "x_dim0 <= 64"."""
+
+    @_builtins.property
+    def options(self) -> Global___InferOptions:
+        """Anything more."""
+
+    def __init__(
+        self,
+        *,
+        program: _builtins.bytes = ...,
+        assume: _abc.Iterable[_spec_pb2.Expression] | None = ...,
+        options: Global___InferOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assume", b"assume", "options", b"options", "program", b"program"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InferPaddleRequest: _TypeAlias = InferPaddleRequest  # noqa: Y015
+
+@_typing.final
+class InferPaddleResponse(_message.Message):
+    """What was inferred about a program."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INFERENCE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inference(self) -> Global___InferShapesResponse:
+        """It holds wherever the assumptions and its constraints do."""
+
+    def __init__(
+        self,
+        *,
+        inference: Global___InferShapesResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inference", b"inference"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inference", b"inference"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InferPaddleResponse: _TypeAlias = InferPaddleResponse  # noqa: Y015
+
+@_typing.final
+class LowerModelRequest(_message.Message):
+    """A model to rewrite."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ValuesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _tensor_pb2.Tensor: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _tensor_pb2.Tensor | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ONNX_FIELD_NUMBER: _builtins.int
+    PADDLE_FIELD_NUMBER: _builtins.int
+    SHAPES_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    onnx: _builtins.bytes
+    """A serialized ModelProto. A tensor whose data is left out has a key in its doc_string."""
+    paddle: _builtins.bytes
+    """The bytes of a Paddle program's .json file."""
+    @_builtins.property
+    def shapes(self) -> _containers.RepeatedCompositeFieldContainer[_graph_pb2.NamedSpec]:
+        """The actual shapes of some inputs. The graph then serves only those."""
+
+    @_builtins.property
+    def values(self) -> _containers.MessageMap[_builtins.str, _tensor_pb2.Tensor]:
+        """The actual contents of some small inputs, by name. The graph then serves only those."""
+
+    def __init__(
+        self,
+        *,
+        onnx: _builtins.bytes = ...,
+        paddle: _builtins.bytes = ...,
+        shapes: _abc.Iterable[_graph_pb2.NamedSpec] | None = ...,
+        values: _abc.Mapping[_builtins.str, _tensor_pb2.Tensor] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "onnx", b"onnx", "paddle", b"paddle"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "onnx", b"onnx", "paddle", b"paddle", "shapes", b"shapes", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_model: _TypeAlias = _typing.Literal["onnx", "paddle"]  # noqa: Y015
+    _WhichOneofArgType_model: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_model) -> _WhichOneofReturnType_model | None: ...
+
+Global___LowerModelRequest: _TypeAlias = LowerModelRequest  # noqa: Y015
+
+@_typing.final
+class LowerModelResponse(_message.Message):
+    """A model as two graphs: one to run once on the weights, and one to run for each call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OPTIONAL_INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    CONSTRAINTS_FIELD_NUMBER: _builtins.int
+    GRAPH_FIELD_NUMBER: _builtins.int
+    NEEDED_VALUES_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    NUMBERS_FIELD_NUMBER: _builtins.int
+    SETUP_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    CONSTANTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_graph_pb2.NamedSpec]:
+        """What the model takes, as it declares that."""
+
+    @_builtins.property
+    def optional_inputs(self) -> _containers.RepeatedCompositeFieldContainer[_graph_pb2.NamedSpec]:
+        """Further inputs, which have defaults. `graph` takes one only if the request gave its shape."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[_graph_pb2.NamedSpec]:
+        """What it gives."""
+
+    @_builtins.property
+    def constraints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Constraint]:
+        """What the inputs must meet. Where an assumed one fails, ask again with their actual shapes."""
+
+    @_builtins.property
+    def graph(self) -> _graph_pb2.Graph:
+        """Absent if the graph depends on more than the request gave: ask again with the actual shapes,
+        and the contents of `needed_values`. It takes `arguments`, and then the outputs of `setup`.
+        """
+
+    @_builtins.property
+    def needed_values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The inputs whose contents the graph depends on."""
+
+    @_builtins.property
+    def arguments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names of inputs. "" stands for an int64 of rank 0, the seed of the random ops."""
+
+    @_builtins.property
+    def numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For the graph's symbols n0, n1 and so on, the symbol of `inputs` that each stands for."""
+
+    @_builtins.property
+    def setup(self) -> _graph_pb2.Graph:
+        """It takes `weights`, and then `constants`."""
+
+    @_builtins.property
+    def weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The key of each: an ONNX tensor's doc_string, or the position of a record in .pdiparams."""
+
+    @_builtins.property
+    def constants(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]:
+        """Tensors that the request held, or that follow from it."""
+
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Iterable[_graph_pb2.NamedSpec] | None = ...,
+        optional_inputs: _abc.Iterable[_graph_pb2.NamedSpec] | None = ...,
+        outputs: _abc.Iterable[_graph_pb2.NamedSpec] | None = ...,
+        constraints: _abc.Iterable[Global___Constraint] | None = ...,
+        graph: _graph_pb2.Graph | None = ...,
+        needed_values: _abc.Iterable[_builtins.str] | None = ...,
+        arguments: _abc.Iterable[_builtins.str] | None = ...,
+        numbers: _abc.Iterable[_builtins.str] | None = ...,
+        setup: _graph_pb2.Graph | None = ...,
+        weights: _abc.Iterable[_builtins.str] | None = ...,
+        constants: _abc.Iterable[_tensor_pb2.Tensor] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graph", b"graph", "setup", b"setup"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "constants", b"constants", "constraints", b"constraints", "graph", b"graph", "inputs", b"inputs", "needed_values", b"needed_values", "numbers", b"numbers", "optional_inputs", b"optional_inputs", "outputs", b"outputs", "setup", b"setup", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LowerModelResponse: _TypeAlias = LowerModelResponse  # noqa: Y015
 
 @_typing.final
 class AskRequest(_message.Message):
@@ -620,7 +826,7 @@ class Memory(_message.Message):
     peak_node: _builtins.str
     """The node that is running then."""
     weight_bytes: _builtins.int
-    """What an ONNX model's initializers take."""
+    """What a model's weights take, with those in Constant nodes and in subgraphs."""
     exact: _builtins.bool
     """False if `peak_bytes` counts some sizes at their upper bounds."""
     def __init__(
@@ -689,6 +895,7 @@ class Symbol(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
+    OPAQUE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name. Those that the server makes up never clash with the caller's."""
     origin: _builtins.str
@@ -697,6 +904,8 @@ class Symbol(_message.Message):
     """The node whose data decides it, or empty for one of the caller's names."""
     label: _builtins.str
     """What an ONNX model calls it, if that is not an identifier."""
+    opaque: _builtins.bool
+    """It comes from an op with no rule, so it may have far fewer values than its bounds allow."""
     @_builtins.property
     def lower(self) -> _spec_pb2.Dim:
         """Its least value."""
@@ -714,10 +923,11 @@ class Symbol(_message.Message):
         origin: _builtins.str = ...,
         node: _builtins.str = ...,
         label: _builtins.str = ...,
+        opaque: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lower", b"lower", "upper", b"upper"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "lower", b"lower", "name", b"name", "node", b"node", "origin", b"origin", "upper", b"upper"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "lower", b"lower", "name", b"name", "node", b"node", "opaque", b"opaque", "origin", b"origin", "upper", b"upper"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

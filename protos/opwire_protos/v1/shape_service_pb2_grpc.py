@@ -54,6 +54,16 @@ class ShapeServiceStub:
                 request_serializer=opwire_dot_v1_dot_shape__service__pb2.InferOnnxRequest.SerializeToString,
                 response_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferOnnxResponse.FromString,
                 _registered_method=True)
+        self.InferPaddle = channel.unary_unary(
+                '/opwire.v1.ShapeService/InferPaddle',
+                request_serializer=opwire_dot_v1_dot_shape__service__pb2.InferPaddleRequest.SerializeToString,
+                response_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferPaddleResponse.FromString,
+                _registered_method=True)
+        self.LowerModel = channel.unary_unary(
+                '/opwire.v1.ShapeService/LowerModel',
+                request_serializer=opwire_dot_v1_dot_shape__service__pb2.LowerModelRequest.SerializeToString,
+                response_deserializer=opwire_dot_v1_dot_shape__service__pb2.LowerModelResponse.FromString,
+                _registered_method=True)
         self.Ask = channel.unary_unary(
                 '/opwire.v1.ShapeService/Ask',
                 request_serializer=opwire_dot_v1_dot_shape__service__pb2.AskRequest.SerializeToString,
@@ -89,7 +99,21 @@ class ShapeServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def InferOnnx(self, request, context):
-        """Infers every value in the main graph of an ONNX model, and what its inputs must satisfy.
+        """Infers every value of an ONNX model, and what its inputs must satisfy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def InferPaddle(self, request, context):
+        """Infers every value of a program that Paddle has saved, and what its inputs must satisfy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LowerModel(self, request, context):
+        """Rewrites an ONNX model or a Paddle program as graphs that OpService runs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -126,6 +150,16 @@ def add_ShapeServiceServicer_to_server(servicer, server):
                     servicer.InferOnnx,
                     request_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferOnnxRequest.FromString,
                     response_serializer=opwire_dot_v1_dot_shape__service__pb2.InferOnnxResponse.SerializeToString,
+            ),
+            'InferPaddle': grpc.unary_unary_rpc_method_handler(
+                    servicer.InferPaddle,
+                    request_deserializer=opwire_dot_v1_dot_shape__service__pb2.InferPaddleRequest.FromString,
+                    response_serializer=opwire_dot_v1_dot_shape__service__pb2.InferPaddleResponse.SerializeToString,
+            ),
+            'LowerModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.LowerModel,
+                    request_deserializer=opwire_dot_v1_dot_shape__service__pb2.LowerModelRequest.FromString,
+                    response_serializer=opwire_dot_v1_dot_shape__service__pb2.LowerModelResponse.SerializeToString,
             ),
             'Ask': grpc.unary_unary_rpc_method_handler(
                     servicer.Ask,
@@ -224,6 +258,60 @@ class ShapeService:
             '/opwire.v1.ShapeService/InferOnnx',
             opwire_dot_v1_dot_shape__service__pb2.InferOnnxRequest.SerializeToString,
             opwire_dot_v1_dot_shape__service__pb2.InferOnnxResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InferPaddle(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opwire.v1.ShapeService/InferPaddle',
+            opwire_dot_v1_dot_shape__service__pb2.InferPaddleRequest.SerializeToString,
+            opwire_dot_v1_dot_shape__service__pb2.InferPaddleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LowerModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opwire.v1.ShapeService/LowerModel',
+            opwire_dot_v1_dot_shape__service__pb2.LowerModelRequest.SerializeToString,
+            opwire_dot_v1_dot_shape__service__pb2.LowerModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,7 +43,11 @@ class ShapeServiceStub:
     InferGraph: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.InferGraphRequest, _shape_service_pb2.InferGraphResponse]
     """Infers every value of a graph, and what its inputs must satisfy."""
     InferOnnx: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.InferOnnxRequest, _shape_service_pb2.InferOnnxResponse]
-    """Infers every value in the main graph of an ONNX model, and what its inputs must satisfy."""
+    """Infers every value of an ONNX model, and what its inputs must satisfy."""
+    InferPaddle: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.InferPaddleRequest, _shape_service_pb2.InferPaddleResponse]
+    """Infers every value of a program that Paddle has saved, and what its inputs must satisfy."""
+    LowerModel: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.LowerModelRequest, _shape_service_pb2.LowerModelResponse]
+    """Rewrites an ONNX model or a Paddle program as graphs that OpService runs."""
     Ask: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.AskRequest, _shape_service_pb2.AskResponse]
     """Says whether conditions follow from what an inference found."""
     Decompose: _grpc.UnaryUnaryMultiCallable[_shape_service_pb2.DecomposeRequest, _shape_service_pb2.DecomposeResponse]
@@ -64,7 +68,11 @@ class ShapeServiceAsyncStub(ShapeServiceStub):
     InferGraph: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.InferGraphRequest, _shape_service_pb2.InferGraphResponse]  # type: ignore[assignment]
     """Infers every value of a graph, and what its inputs must satisfy."""
     InferOnnx: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.InferOnnxRequest, _shape_service_pb2.InferOnnxResponse]  # type: ignore[assignment]
-    """Infers every value in the main graph of an ONNX model, and what its inputs must satisfy."""
+    """Infers every value of an ONNX model, and what its inputs must satisfy."""
+    InferPaddle: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.InferPaddleRequest, _shape_service_pb2.InferPaddleResponse]  # type: ignore[assignment]
+    """Infers every value of a program that Paddle has saved, and what its inputs must satisfy."""
+    LowerModel: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.LowerModelRequest, _shape_service_pb2.LowerModelResponse]  # type: ignore[assignment]
+    """Rewrites an ONNX model or a Paddle program as graphs that OpService runs."""
     Ask: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.AskRequest, _shape_service_pb2.AskResponse]  # type: ignore[assignment]
     """Says whether conditions follow from what an inference found."""
     Decompose: _aio.UnaryUnaryMultiCallable[_shape_service_pb2.DecomposeRequest, _shape_service_pb2.DecomposeResponse]  # type: ignore[assignment]
@@ -100,7 +108,23 @@ class ShapeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _shape_service_pb2.InferOnnxRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shape_service_pb2.InferOnnxResponse, _abc.Awaitable[_shape_service_pb2.InferOnnxResponse]]:
-        """Infers every value in the main graph of an ONNX model, and what its inputs must satisfy."""
+        """Infers every value of an ONNX model, and what its inputs must satisfy."""
+
+    @_abc_1.abstractmethod
+    def InferPaddle(
+        self,
+        request: _shape_service_pb2.InferPaddleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shape_service_pb2.InferPaddleResponse, _abc.Awaitable[_shape_service_pb2.InferPaddleResponse]]:
+        """Infers every value of a program that Paddle has saved, and what its inputs must satisfy."""
+
+    @_abc_1.abstractmethod
+    def LowerModel(
+        self,
+        request: _shape_service_pb2.LowerModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shape_service_pb2.LowerModelResponse, _abc.Awaitable[_shape_service_pb2.LowerModelResponse]]:
+        """Rewrites an ONNX model or a Paddle program as graphs that OpService runs."""
 
     @_abc_1.abstractmethod
     def Ask(

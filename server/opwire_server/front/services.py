@@ -39,6 +39,8 @@ SHAPE_REQUESTS = {
     "InferShapes": Kind.INFER,
     "InferGraph": Kind.INFER_GRAPH,
     "InferOnnx": Kind.INFER_ONNX,
+    "InferPaddle": Kind.INFER_PADDLE,
+    "LowerModel": Kind.LOWER_MODEL,
     "Ask": Kind.ASK,
     "Decompose": Kind.DECOMPOSE,
 }

@@ -33,6 +33,8 @@ class Kind(enum.IntEnum):
     INFER = enum.auto()  # An InferShapesRequest
     INFER_GRAPH = enum.auto()  # An InferGraphRequest
     INFER_ONNX = enum.auto()  # An InferOnnxRequest
+    INFER_PADDLE = enum.auto()  # An InferPaddleRequest
+    LOWER_MODEL = enum.auto()  # A LowerModelRequest
     ASK = enum.auto()  # An AskRequest
     DECOMPOSE = enum.auto()  # A DecomposeRequest
     RENEW = enum.auto()  # A RenewSessionRequest

@@ -8,10 +8,11 @@ from opwire_kernels.lru import Lru
 from opwire_kernels.plan import Plan, weight_of
 from opwire_kernels.planner import Program
 from opwire_ops.errors import InvalidArgument
+from opwire_ops.graph import Graph
 from opwire_protos.errors import parse
 from opwire_protos.graphs import decode_graph
 from opwire_protos.sessions import MAX_GRAPH_NAMES
-from opwire_protos.v1.graph_pb2 import Graph
+from opwire_protos.v1 import graph_pb2
 
 # Weights are in nodes, as `weight_of` counts them.
 _CAPACITY, _ENTRY_WEIGHT = 80_000, 8
@@ -24,13 +25,18 @@ _cache: Lru[Any] = Lru(_CAPACITY, lambda entry: entry.weight + _ENTRY_WEIGHT, fe
 _plans: weakref.WeakSet[Plan] = weakref.WeakSet()
 
 
-class LoadedGraph(Program):
-    """A graph that has been decoded, validated and pruned, and that keeps its plans."""
+class _CachedProgram(Program):
+    """A program that keeps its plans in the cache."""
 
-    def __init__(self, serialized: bytes) -> None:
-        super().__init__(decode_graph(parse(Graph, serialized), checkpoint))
-        self.serialized = serialized
-        self.weight = len(self.graph.inputs) + sum(map(weight_of, self.nodes))
+    def __init__(self, graph: Graph) -> None:
+        self.weight = 0
+        super().__init__(graph)
+        self.weight += len(self.graph.inputs) + sum(map(weight_of, self.nodes))
+
+    def _subprogram(self, graph: Graph) -> Program:
+        inner = _CachedProgram(graph)
+        self.weight += inner.weight
+        return inner
 
     def keep(self, plan: Plan) -> None:
         def counted() -> Plan:
@@ -38,6 +44,14 @@ class LoadedGraph(Program):
             return plan
 
         _cache.get(plan.serial, counted)
+
+
+class LoadedGraph(_CachedProgram):
+    """A graph that has been decoded, validated and pruned."""
+
+    def __init__(self, serialized: bytes) -> None:
+        super().__init__(decode_graph(parse(graph_pb2.Graph, serialized), checkpoint))
+        self.serialized = serialized
 
 
 def load_graph(serialized: bytes) -> LoadedGraph:

@@ -14,6 +14,7 @@ from opwire_ops.units import format_bytes
 from opwire_protos.errors import parse
 from opwire_protos.graphs import decode_attrs, decode_graph, encode_graph
 from opwire_protos.inferences import decode_rule, decode_symbol, encode_answers, encode_inference
+from opwire_protos.models import decode_actual_inputs, encode_lowered
 from opwire_protos.specs import decode_condition, decode_optional_spec
 from opwire_protos.tensors import MAX_MESSAGE_BYTES
 from opwire_protos.v1 import shape_service_pb2 as shapes
@@ -52,7 +53,7 @@ def _conditions(
 
 
 def _options(
-    request: shapes.InferGraphRequest | shapes.InferOnnxRequest,
+    request: shapes.InferGraphRequest | shapes.InferOnnxRequest | shapes.InferPaddleRequest,
     labels: Mapping[str, str],
     budget: Budget,
 ) -> Options:
@@ -103,6 +104,26 @@ def _infer_onnx(message: bytes, budget: Budget) -> Message:
     return response
 
 
+def _infer_paddle(message: bytes, budget: Budget) -> Message:
+    from opwire_shapes.readers import paddle
+
+    request = parse(shapes.InferPaddleRequest, message)
+    inference = paddle.infer_program(request.program, _options(request, {}, budget))
+    compact = request.options.compact
+    return shapes.InferPaddleResponse(inference=encode_inference(inference, compact))
+
+
+def _lower_model(message: bytes, budget: Budget) -> Message:
+    from opwire_shapes.readers import onnx, paddle
+
+    request = parse(shapes.LowerModelRequest, message)
+    if request.HasField("paddle"):
+        model = paddle.read_program(request.paddle, budget)
+    else:
+        model = onnx.read_model(request.onnx)
+    return encode_lowered(onnx.lower_model(model, *decode_actual_inputs(request), budget))
+
+
 def _ask(message: bytes, budget: Budget) -> Message:
     request = parse(shapes.AskRequest, message)
     symbols = [*map(decode_symbol, request.symbols)]
@@ -125,6 +146,8 @@ _ANSWERS = {
     Kind.INFER: _infer_call,
     Kind.INFER_GRAPH: _infer_graph,
     Kind.INFER_ONNX: _infer_onnx,
+    Kind.INFER_PADDLE: _infer_paddle,
+    Kind.LOWER_MODEL: _lower_model,
     Kind.ASK: _ask,
     Kind.DECOMPOSE: _decompose,
 }

@@ -1,19 +1,19 @@
 """One inference, from a frontend's graph and the caller's options to the result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opwire_ops.dtypes import INT64_MAX
 from opwire_ops.errors import InvalidArgument, ShapeError, quote, suggestion
-from opwire_ops.inference import Constraint, Inference, Rule, Symbol
+from opwire_ops.inference import Constraint, Inference, Memory, Rule, Symbol
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Condition, Dim, Formula, dims, equal
 from opwire_ops.symbolic.conditions import defined, parts_of
+from opwire_ops.symbolic.facts import Facts
 from opwire_shapes.contents.tensors import public
 from opwire_shapes.engine import constraints
 from opwire_shapes.engine.explain import causes
-from opwire_shapes.engine.memory import NodeUse, peak_memory
 from opwire_shapes.engine.values import Value
 from opwire_shapes.engine.walk import Walk
 from opwire_shapes.limits import Budget, check_count
@@ -31,13 +31,17 @@ class Options:
 
 
 class Frontend(ABC):
-    """The engine's interface to a graph in one format."""
+    """The engine's interface to a graph in one format.
+
+    Attributes:
+        is_lowered: The graph will run by these shapes, so what is assumed must be checkable first.
+    """
 
     inputs: Sequence[str]
     outputs: Sequence[str]
-    weights: Collection[str] = ()
     is_strict = False
     is_unconditional = False
+    is_lowered = False
 
     @abstractmethod
     def declare(self, solver: GraphConstraints) -> None:
@@ -48,8 +52,8 @@ class Frontend(ABC):
         """Infer each node, and return every named value."""
 
     @abstractmethod
-    def uses(self) -> Iterable[NodeUse]:
-        """What each node reads and writes, in order."""
+    def memory(self, specs: Mapping[str, Spec], facts: Facts) -> Memory:
+        """The peak memory of the last run, given the final Specs of the values that it named."""
 
 
 def infer(frontend: Frontend, options: Options) -> Inference:
@@ -103,6 +107,7 @@ class _Run:
     def _walk_with(self, may_assume: bool) -> None:
         budget, is_unconditional = self._options.budget, self._frontend.is_unconditional
         self.solver = solver = GraphConstraints(budget, may_assume, is_unconditional)
+        solver.may_assume_of_data = not self._frontend.is_lowered
         self._walk = Walk(solver, self._frontend.is_strict)
         self._frontend.declare(solver)
         self._learn_facts()
@@ -174,15 +179,16 @@ class _Run:
                 solver.budget.check()
                 spec = by_id[id(value.spec)] = public(self._walk.simplified(value.spec))
             values[name] = spec
-        memory = None
+        symbols, memory = self._symbols(by_id.values()), None
         if self._options.bind is not None:
-            outputs = set(frontend.outputs)
-            memory = peak_memory(values, frontend.uses(), outputs, frontend.weights, solver.facts)
+            for each in (each for each in symbols if each.name in solver.retired):
+                solver.facts.bound(each.name, each.lower, each.upper)
+            memory = frontend.memory(values, solver.facts)
         return Inference(
             outputs=[values[name] for name in frontend.outputs],
             values=values,
             constraints=self._constraints,
-            symbols=self._symbols(by_id.values()),
+            symbols=symbols,
             diagnostics=self._walk.diagnostics(),
             input_names=list(frontend.inputs),
             output_names=list(frontend.outputs),
@@ -197,7 +203,7 @@ class _Run:
         used.update(s for c in (*solver.given, *self._constraints) for s in c.condition.symbols)
         resolve: Callable[[Dim], Dim] = solver.facts.resolve
         found = []
-        for symbol in reversed(solver.symbols.values()):
+        for symbol in reversed([*solver.symbols.values(), *reversed(solver.retired.values())]):
             if not symbol.data_dependent:
                 low, high = solver.facts.interval(dims.symbol(symbol.name))
                 most = int(high) if high <= INT64_MAX else None

@@ -26,7 +26,10 @@ def peak_memory(
     weights: Collection[str],
     facts: Facts,
 ) -> Memory:
-    """The peak bytes of live tensors. Inputs are live from the start, and outputs to the end."""
+    """The peak bytes of live tensors, and none for `weights`.
+
+    Inputs are live from the start, and outputs to the end.
+    """
 
     def most(dim: Dim) -> float:
         return facts.interval(dim)[1]
@@ -40,12 +43,10 @@ def peak_memory(
         return (math.prod(sizes) * bits + 7) // 8
 
     by_spec = {spec: bytes_of(spec) for spec in set(values.values())}
-    weight_bytes = sum(int(size) for w in weights if (size := by_spec[values[w]]) != math.inf)
-    weight_bytes = min(weight_bytes, dtypes.INT64_MAX)
     sizes = {name: by_spec[spec] for name, spec in values.items() if name not in weights}
     is_exact = all(values[name].is_concrete for name in sizes)
     if math.inf in sizes.values():
-        return Memory(None, "", weight_bytes, False)
+        return Memory(None, "", 0, False)
 
     uses = list(uses)
     last = {name: n for n, use in enumerate(uses) for name in (*use.makes, *use.reads)}
@@ -59,5 +60,5 @@ def peak_memory(
         done = {name for name in (*use.makes, *use.reads) if last[name] == n}
         live -= sum(sizes.get(name, 0) for name in done if name not in outputs)
     if peak > dtypes.INT64_MAX:
-        return Memory(None, "", weight_bytes, False)
-    return Memory(int(peak), peak_node, weight_bytes, is_exact)
+        return Memory(None, "", 0, False)
+    return Memory(int(peak), peak_node, 0, is_exact)

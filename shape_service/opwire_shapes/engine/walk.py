@@ -111,6 +111,7 @@ class Walk:
         solver.budget.check()
         solver.begin(number, [value and value.number for value in step.inputs])
         specs = [self.simplified(value.spec) if value else None for value in step.inputs]
+        solver.is_opaque = any(s and s.dims is None and type(s) is Spec for s in specs)
         shown = zip(call.input_names(step), specs)
         ctx = Context(step.node, {name: spec for name, spec in shown if spec}, solver)
         try:

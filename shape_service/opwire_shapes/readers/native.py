@@ -1,6 +1,6 @@
 """The frontend for opwire's own graphs."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 
 from opwire_ops import dtypes
@@ -11,15 +11,16 @@ from opwire_ops.declaration.constraint_set import ConstraintSet
 from opwire_ops.declaration.op import OPS, Op
 from opwire_ops.errors import CannotInfer, Error, InvalidArgument, suggestion
 from opwire_ops.graph import Graph, Node
-from opwire_ops.inference import Inference
+from opwire_ops.inference import Inference, Memory
 from opwire_ops.spec import Spec
+from opwire_ops.symbolic.facts import Facts
 from opwire_shapes.contents.catalog import with_contents
 from opwire_shapes.contents.context import Context
 from opwire_shapes.contents.elements import is_dim
 from opwire_shapes.contents.tensors import UNKNOWN, elements_of, has_sizes, public
 from opwire_shapes.engine.custom import CustomCall, UnknownCall, read_rules
 from opwire_shapes.engine.infer import Frontend, Options, infer
-from opwire_shapes.engine.memory import NodeUse
+from opwire_shapes.engine.memory import NodeUse, peak_memory
 from opwire_shapes.engine.values import Call, Step, Value
 from opwire_shapes.engine.walk import Walk
 from opwire_shapes.solver.graph_constraints import GraphConstraints
@@ -27,7 +28,9 @@ from opwire_shapes.solver.graph_constraints import GraphConstraints
 _MAX_GUESSED_RANK = 6
 
 
-class _OpCall(Call):
+class OpCall(Call):
+    """A call of one of the catalog's ops."""
+
     def __init__(self, op: Op, attrs: Attrs, node: Node, has_contents: bool) -> None:
         self._op, self._attrs, self._node = op, op.bind_attrs(attrs), node
         self._has_contents = has_contents
@@ -85,8 +88,9 @@ class _GraphFrontend(Frontend):
     def declare(self, solver: GraphConstraints) -> None:
         declare_sizes(solver, sizes_in(self._graph), self._graph.sizes)
 
-    def uses(self) -> Iterator[NodeUse]:
-        return (NodeUse(n.name or n.op, n.inputs, n.outputs) for n in self._graph.nodes)
+    def memory(self, specs: Mapping[str, Spec], facts: Facts) -> Memory:
+        uses = (NodeUse(n.name or n.op, n.inputs, n.outputs) for n in self._graph.nodes)
+        return peak_memory(specs, uses, set(self.outputs), (), facts)
 
     def run(self, walk: Walk) -> Mapping[str, Value]:
         values = walk.inputs(self._graph.inputs)
@@ -114,7 +118,7 @@ class _GraphFrontend(Frontend):
             if node.op in self._rules:
                 call = CustomCall(self._rules[node.op], attrs, count)
             elif node.op in OPS:
-                call = _OpCall(OPS[node.op], attrs, node, has_contents=not self.is_strict)
+                call = OpCall(OPS[node.op], attrs, node, has_contents=not self.is_strict)
             else:
                 call = UnknownCall(count, suggestion(node.op, OPS))
             self._calls[key] = call

@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opwire_ops.declaration.constraint_set import ConstraintSet
-from opwire_ops.inference import Constraint
+from opwire_ops.inference import Constraint, Symbol
 from opwire_ops.symbolic import Condition, Dim, Expr, Formula, at_least, dims
 from opwire_ops.symbolic.conditions import Comparison
 from opwire_ops.symbolic.facts import Facts
@@ -38,6 +38,8 @@ class GraphConstraints(ConstraintSet):
         given: The caller's facts.
         is_unconditional: The shapes must hold wherever a runtime gives an answer.
         complements: Maps the value number of a negated mask to that of the mask.
+        retired: The symbols of the scopes that have ended, newest first in each.
+        is_opaque: The current rule has an input of which nothing is known.
         used_data: The current rule's result depends on its inputs' data, so cannot be cached.
     """
 
@@ -48,6 +50,8 @@ class GraphConstraints(ConstraintSet):
         self._may_assume = may_assume and not is_unconditional
         self.given: list[Constraint] = []
         self.has_assumed = self.used_data = False
+        self.may_assume_of_data, self.is_opaque = True, False
+        self.retired: dict[str, Symbol] = {}
         self.complements: dict[Hashable, Hashable] = {}
         self._shared: dict[Hashable, Expr] = {}
         self._depth = 0
@@ -65,7 +69,9 @@ class GraphConstraints(ConstraintSet):
         """The symbol for `cause`, which is created on first use."""
         self.used_data = True
         if cause not in self._shared:
-            self._shared[cause] = self.unrelated(lower, upper, origin, node)
+            self._shared[cause] = size = self.unrelated(lower, upper, origin, node)
+            if self.is_opaque:
+                self._mark_opaque(size)
         return self._shared[cause]
 
     def fresh(self, lower: Dim, upper: Dim | None, origin: str, node: str) -> Expr:
@@ -77,6 +83,22 @@ class GraphConstraints(ConstraintSet):
         size = super().fresh(lower, upper, origin, node)
         if self._depth:
             self._local.update(size.symbols)
+        return size
+
+    def opaque(self, origin: str, node: str) -> Expr:
+        """A new symbol for a size that an op with no rule decides."""
+        self._mark_opaque(size := self.unrelated(0, None, origin, node))
+        return size
+
+    def _mark_opaque(self, size: Expr) -> None:
+        self.symbols[str(size)] = replace(self.symbols[str(size)], opaque=True)
+
+    def broadcast(self, a: Dim, b: Dim, node: str) -> Dim:
+        # Each further size would need a condition with each of those that are joined already.
+        size = dims.broadcast(a, b)
+        parts = dims.operands_of(size, "broadcast")
+        if len(parts) > 1 and any(self.symbols[name].opaque for name in dims.symbols_of(*parts)):
+            self._mark_opaque(size := self.fresh(0, None, "the size that two broadcast to", node))
         return size
 
     def count_true(self, mask: int, total: Dim, origin: str, node: str) -> Dim:
@@ -128,6 +150,10 @@ class GraphConstraints(ConstraintSet):
         assert isinstance(condition, Formula)
         if not self._local.isdisjoint(condition.symbols):
             return False  # The caller could not be told.
+        if not self.may_assume_of_data and self.depends_on_data(
+            *map(dims.symbol, condition.symbols)
+        ):
+            return False
         self.has_assumed |= self._may_assume
         return self._may_assume and self.admit(condition, node, reason, assumed=True)
 
@@ -145,4 +171,10 @@ class GraphConstraints(ConstraintSet):
                 self._depth -= 1
                 self.constraints = outer
                 truncate(self._shared, shared)
-                scope.symbols.update(truncate(self.symbols, symbols))
+                while len(self.symbols) > symbols:
+                    name, local = self.symbols.popitem()
+                    scope.symbols.add(name)
+                    # Its bounds must have a solution also where the scope does not run.
+                    is_total = local.upper is not None and dims.is_total(local.upper)
+                    upper = dims.maximum(0, local.upper or 0) if is_total else None
+                    self.retired[name] = replace(local, lower=0, upper=upper)

@@ -143,7 +143,7 @@ def get_device_name(device: Any = None) -> str:
 def empty_cache() -> None:
     """Tell the workers now which tensors have been freed, and not with the next request."""
     for place in open_places():
-        place.session._lease.renew_now()
+        place.session.lease.renew_now()
 
 
 @_not_compiled

@@ -32,6 +32,7 @@ def if_(node: ControlFlowNode, attrs: Mapping[str, Any]) -> Sequence[Spec]:
     pairs = [*zip(first.specs, second.specs)]
     if any(a.dims is not None and b.dims is not None and a.rank != b.rank for a, b in pairs):
         if (usual := _usual_branch(node, condition)) is not None:
+            bodies[not usual].forget()
             return [value.spec for value in bodies[usual].run(())]
         node.walk.add_diagnostic(f"{node.step}: the rank of an output depends on the branch.")
     for outcome, when in zip(outcomes, runs):

@@ -9,21 +9,10 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto
 
 from opwire_ops import dtypes
 from opwire_ops.errors import InvalidArgument, quote
+from opwire_ops.onnx_dtypes import DTYPES
 from opwire_ops.spec import MAX_FLOAT_VALUES, MAX_VALUES, Spec, check_shape
 from opwire_shapes.contents.tensors import small_count, with_elements
 
-# By TensorProto.DataType.
-DTYPES = dict(
-    enumerate(
-        (
-            *(dtypes.UNKNOWN, "float32", "uint8", "int8", "uint16", "int16", "int32", "int64"),
-            *("string", "bool", "float16", "float64", "uint32", "uint64", "complex64"),
-            *("complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"),
-            *("float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn", "float8_e8m0fnu", "uint2"),
-            *("int2", "float6_e2m3fn", "float6_e3m2fn"),
-        )
-    )
-)
 CODES = {name: code for code, name in DTYPES.items()}
 
 # The struct code of raw data, and the field that holds the elements otherwise.

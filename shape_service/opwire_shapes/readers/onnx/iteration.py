@@ -136,7 +136,19 @@ class LoopAnalysis:
                 return select(node.ctx, at_least(trips, 1), last, first)
             return node.fresh("a size that the loop changes")
 
-        return self._counting(self._with_varying(size), self._counts(trips))
+        def ranked(spec: Spec, result: Spec) -> Spec:
+            """Exporters start a value that the body only writes as a placeholder of any rank."""
+            if spec.dims is not None or isinstance(spec, SequenceSpec) or result.dims is None:
+                return spec
+            if not node.ctx.assume(at_least(trips, 1), "the loop runs"):
+                return spec
+            origin = "a size that the loop changes"
+            return Spec.of(
+                [node.fresh(origin) if scope.owns(d) else d for d in result.dims], result.dtype
+            )
+
+        state = self._counting(self._with_varying(size), self._counts(trips))
+        return [*map(ranked, state, results)]
 
     def stacked(self, spec: Spec, trips: Dim, axis: int = 0) -> Spec:
         """The Spec of one of the body's outputs, stacked over all passes."""

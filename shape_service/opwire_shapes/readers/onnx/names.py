@@ -3,17 +3,19 @@
 import keyword
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 
 from onnx import TensorShapeProto, TypeProto, ValueInfoProto
 
+from opwire_ops import dtypes
 from opwire_ops.errors import InvalidArgument
 from opwire_ops.inference import Symbol
 from opwire_ops.spec import Spec, check_shape
 from opwire_ops.symbolic import Dim, Expr, dims, parse_dim
+from opwire_ops.symbolic.conditions import unequal
 from opwire_ops.symbolic.syntax import FUNCTIONS
-from opwire_shapes.contents.tensors import UNKNOWN, VARIES, SequenceSpec
+from opwire_shapes.contents.tensors import UNKNOWN, VARIES, SequenceSpec, small_count, with_elements
 from opwire_shapes.limits import check_count
 from opwire_shapes.readers.onnx.decoding import dtype_of, text_of
 
@@ -54,11 +56,22 @@ class DimNames:
                 self._read_expression(text)
         self._taken = set(dims.symbols_of(*self.sizes.values())).union(self.sizes)
         self._labels: dict[str, str] = {}
+        self._scalars: list[str] = []
         for text in texts:
             if text not in self.sizes and text not in NAMELESS:
                 self.sizes[text] = self._alias(text)
                 self._labels[str(self.sizes[text])] = text
         self.specs = {each.name: self._spec(each.type, text_of(each.name)) for each in inputs}
+
+    def name_scalars(self, names: Collection[str]) -> None:
+        """Let each of `names` that is an input of one integer or bool stand for its value."""
+        for name, spec in self.specs.items():
+            if name in names and name not in self._taken and small_count(spec.dims) == 1:
+                value = dims.symbol(name)
+                if spec.dtype in (*dtypes.INDEX, "bool"):
+                    elem = unequal(value, 0) if spec.dtype == "bool" else value
+                    self.specs[name] = with_elements(spec.shape, spec.dtype, [elem])
+                    self._scalars.append(name)
 
     def _read_expression(self, text: str) -> None:
         with suppress(InvalidArgument):
@@ -109,6 +122,7 @@ class DimNames:
 
     def places(self) -> Iterator[tuple[str, Dim]]:
         """Each size of an input, and where it is."""
+        yield from ((f"the value of {name}", dims.symbol(name)) for name in self._scalars)
         for name, spec in self.specs.items():
             while isinstance(spec, SequenceSpec):
                 yield f"the length of {name}", spec.length

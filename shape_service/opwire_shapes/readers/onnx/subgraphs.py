@@ -26,9 +26,14 @@ from opwire_shapes.solver.graph_constraints import Scope
 
 
 class Body(NamedTuple):
-    """A subgraph, the ranks that it declares for its inputs, and the dtypes for its outputs."""
+    """A subgraph, the ranks that it declares for its inputs, and the dtypes for its outputs.
+
+    Attributes:
+        forget: Drops the record of its last run.
+    """
 
     run: Callable[[Sequence[Spec]], list[Value]]
+    forget: Callable[[], object]
     ranks: Sequence[int | None]
     dtypes: Sequence[str]
 
@@ -73,6 +78,7 @@ class ControlFlowNode:
     def run(
         self, body: Body, runs: Condition | None, inputs: Callable[[], Sequence[Spec]] = tuple
     ) -> SubgraphResult:
+        body.forget()
         with self.walk.scope(True if runs is None else runs) as scope:
             if not scope.is_possible:
                 return SubgraphResult(scope)

@@ -46,16 +46,16 @@ class _UnconditionalFrontend(ModelFrontend):
         """Infer a node that may never run. If it requires anything, only its ranks are kept."""
         tried: dict[str, Value] = {}
         maps = values.maps if isinstance(values, ChainMap) else [values]
-        with self._walk.scope(True) as scope:
+        with self.walk.scope(True) as scope:
             self._run_nodes([node], ChainMap(tried, *maps), location)
         if not scope.constraints:
             self._run_nodes([node], values, location)
             return
         for name, value in tried.items():
-            values[name] = self._walk.value(self._with_new_sizes(value), name, value.step)
+            values[name] = self.walk.value(self._with_new_sizes(value), name, value.step)
 
     def _with_new_sizes(self, value: Value) -> Spec:
-        spec, solver = value.spec, self._walk.solver
+        spec, solver = value.spec, self.walk.solver
         if spec.dims is None:
             return UNKNOWN if isinstance(spec, SequenceSpec) else spec
         sizes = [solver.unrelated(0, None, "a size", value.name) for _ in spec.dims]

@@ -1,17 +1,35 @@
 """Ops whose output has the shape of an input, or the shape that the inputs broadcast to."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 
+from opwire_ops import dtypes
 from opwire_ops.catalog.core.indexing import with_dim
-from opwire_ops.catalog.core.reductions import reduced_shape
+from opwire_ops.declaration.value import Value
 from opwire_ops.dtypes import UNKNOWN
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import at_least
+from opwire_ops.symbolic.dims import product
 from opwire_shapes.contents import compute
 from opwire_shapes.contents.context import Context
 from opwire_shapes.contents.tensors import bare
-from opwire_shapes.readers.onnx.registry import NONE, Result, rule
+from opwire_shapes.lowering.builder import Tensor
+from opwire_shapes.lowering.operands import (
+    clipped,
+    number,
+    on_axis,
+    ops,
+    refuse_if,
+    sizes,
+)
+from opwire_shapes.readers.onnx.registry import (
+    NONE,
+    Lowered,
+    Node,
+    Result,
+    lowering,
+    rule,
+)
 
 # The catalog's name for each op whose result is worth computing on small tensors.
 _FOLDED = {
@@ -61,11 +79,149 @@ def same_shape(ctx: Context, x: Spec, *_: Spec | None, out_dtype: str) -> Result
     return Spec.unranked(out_dtype) if x.dims is None else x.dims
 
 
+def _hard_sigmoid(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return clipped(x * alpha + beta, 0, 1)
+
+
+# Each takes a float tensor, and then the op's attributes: alpha, and beta or gamma.
+ACTIVATIONS: dict[str, Callable[..., Value]] = {
+    "Celu": lambda x, alpha=1.0: ops.where(x > 0, x, ops.expm1(x / alpha) * alpha),
+    "Elu": lambda x, alpha=1.0: ops.elu(x, alpha=alpha),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
+    "LeakyRelu": lambda x, alpha=0.01: ops.where(x < 0, x * alpha, x),
+    "Mish": lambda x: x * ops.tanh(ops.logaddexp(x, 0)),
+    "Relu": lambda x: ops.maximum(x, 0),
+    "Selu": lambda x, alpha, gamma: ops.elu(x, alpha=alpha) * gamma,
+    "Sigmoid": lambda x: ops.sigmoid(x),
+    "Softplus": lambda x: ops.logaddexp(x, 0),
+    "Softsign": lambda x: x / (ops.abs(x) + 1),
+    "Swish": lambda x, alpha: x * ops.sigmoid(x * alpha),
+    "Tanh": lambda x: ops.tanh(x),
+    "ThresholdedRelu": lambda x, alpha=1.0: ops.where(x > alpha, x, 0),
+}
+# The ops that the catalog has under another name.
+_RENAMED = {
+    **{op: name for op, name in _FOLDED.items() if op not in ("Div", "Reciprocal")},
+    **{op: op.lower() for op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh")},
+    **{op: op.lower() for op in ("Erf", "Exp", "Expm1", "IsNaN", "Log", "Log1p", "Sin", "Sinh")},
+    **{f"Bitwise{op}": f"bitwise_{op.lower()}" for op in ("And", "Or", "Xor")},
+    "BitwiseNot": "bitwise_invert",
+    "Tan": "tan",
+}
+
+
+@lowering(*ACTIVATIONS, widens=True)
+def lower_activation(
+    node: Node,
+    x: Tensor,
+    *,
+    op: str,
+    alpha: float | None = None,
+    beta: float | None = None,
+    gamma: float | None = None,
+) -> Lowered:
+    return ACTIVATIONS[op](x, *(each for each in (alpha, beta, gamma) if each is not None))
+
+
+@lowering(*_RENAMED)
+def lower_renamed(node: Node, *inputs: Tensor, op: str, broadcast: int = 0) -> Lowered:
+    apply = getattr(ops, _RENAMED[op])
+    if len(apply.signature.inputs) == 1:
+        return apply(*inputs)  # type: ignore[no-any-return]
+    return functools.reduce(apply, inputs)
+
+
+@lowering("Reciprocal")
+def lower_reciprocal(node: Node, x: Tensor) -> Lowered:
+    return 1 / x
+
+
+@lowering("Gelu")
+def lower_gelu(node: Node, x: Tensor, *, approximate: str) -> Lowered:
+    return ops.gelu(x, approximate=approximate)
+
+
+@lowering("Shrink", widens=True)
+def lower_shrink(node: Node, x: Value, *, bias: float, lambd: float) -> Lowered:
+    x = x if x.dtype in dtypes.FLOAT else x.astype("float64")
+    return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0))
+
+
+@lowering("IsInf")
+def lower_is_inf(node: Node, x: Tensor, *, detect_negative: int, detect_positive: int) -> Lowered:
+    ends = [-math.inf] * bool(detect_negative) + [math.inf] * bool(detect_positive)
+    never = node.builder.full(x.shape, False, "bool")
+    return functools.reduce(ops.logical_or, (ops.equal(x, end) for end in ends), never)
+
+
+@lowering("BitCast")
+def lower_bit_cast(node: Node, x: Value, *, out_dtype: str) -> Lowered:
+    x = x.astype("uint8") if x.dtype == "bool" else x
+    return x if out_dtype in ("bool", x.dtype) else ops.bitcast(x, dtype=out_dtype)
+
+
+@lowering("Dropout")
+def lower_dropout(
+    node: Node,
+    x: Tensor,
+    share: Tensor | None = None,
+    training_mode: Tensor | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+    is_test: int = 1,
+) -> Lowered:
+    is_training = number(training_mode) if training_mode else not is_test
+    refuse_if(is_training and (number(share) if share else ratio), "in training mode")
+    return [x, node.builder.full(x.shape, True, "bool") if any(node.wanted[1:]) else None]
+
+
+@lowering("ReverseSequence")
+def lower_reverse_sequence(
+    node: Node, x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int
+) -> Lowered:
+    def spread(vector: Value, axis: int) -> Value:
+        return vector.reshape(with_dim([1] * x.rank, axis, x.shape[axis]))
+
+    steps, ends = (
+        spread(node.builder.arange(x.shape[time_axis]), time_axis),
+        spread(lengths, batch_axis),
+    )
+    return ops.take_along_axis(x, ops.where(steps < ends, ends - 1 - steps, steps), axis=time_axis)
+
+
+@lowering("TensorScatter")
+def lower_tensor_scatter(
+    node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int, mode: str
+) -> Lowered:
+    ones, count = [1] * cache.rank, update.shape[axis]
+    places = node.builder.arange(count).reshape(with_dim(ones, axis, count))
+    if starts:
+        places += starts.reshape(with_dim(ones, 0, cache.shape[0]))
+    if mode == "circular":
+        places = ops.remainder(places, cache.shape[axis])
+    return ops.put_along_axis(cache, places, update, axis=axis)
+
+
 @rule("Hardmax", "LogCumSumExp", "LogSoftmax", "LpNormalization", "Softmax")
 def along_an_axis(ctx: Context, x: Spec, *, axis: int, opset: int) -> Result:
     if opset >= 11:
         ctx.axis(axis, x.rank)
     return x.shape
+
+
+@lowering("Hardmax", "LogSoftmax", "Softmax")
+def lower_softmax(node: Node, x: Tensor, *, op: str, axis: int, opset: int) -> Lowered:
+    rows: Value = x
+    if opset < 13:  # All the axes from `axis` on count as one.
+        rows, axis = x.reshape((*x.shape[:axis], product(x.shape[axis:]))), -1
+    if op != "Hardmax":
+        return (ops.softmax if op == "Softmax" else ops.log_softmax)(rows, axis=axis).reshape(
+            x.shape
+        )
+    places = on_axis(node.builder.arange(rows.shape[axis]), axis, rows.rank)
+    return ops.equal(ops.argmax(rows, axis=axis, keepdim=True), places).reshape(x.shape)
 
 
 @rule("EyeLike", "Trilu")
@@ -74,10 +230,27 @@ def matrices(ctx: Context, x: Spec, k: Spec | None = None) -> Result:
     return x.shape
 
 
+@lowering("EyeLike")
+def lower_eye(node: Node, x: Tensor, *, k: int) -> Lowered:
+    rows, columns = map(node.builder.arange, x.shape)
+    return ops.equal(rows.reshape((x.shape[0], 1)) + k, columns)
+
+
+@lowering("Trilu")
+def lower_triangle(node: Node, x: Tensor, k: Tensor | None = None, *, upper: int) -> Lowered:
+    [offset] = sizes(k, may_be_negative=True) if k else [0]
+    return (ops.triu if upper else ops.tril)(x, offset=offset)
+
+
 @rule("Identity", ranked=NONE)
 def identity(ctx: Context, x: Spec) -> Result:
     ctx.copies = 0
     return x
+
+
+@lowering("Identity")
+def lower_identity(node: Node, x: Tensor) -> Lowered:
+    return [x]
 
 
 @rule("Cast", "CastLike", ranked=NONE)
@@ -85,6 +258,13 @@ def cast(ctx: Context, x: Spec, like: Spec | None = None, *, out_dtype: str) -> 
     if x.dims is None:
         return Spec.unranked(out_dtype)
     return x.dims if out_dtype == UNKNOWN else compute.cast_input(ctx, x, out_dtype)
+
+
+@lowering("Cast", "CastLike")
+def lower_cast(
+    node: Node, x: Tensor, like: Tensor | None = None, *, saturate: int = 1, round_mode: str = ""
+) -> Lowered:
+    return x  # Both attributes are for 8-bit floats.
 
 
 @rule(
@@ -100,10 +280,45 @@ def broadcasting(ctx: Context, *inputs: Spec, op: str, out_dtype: str) -> Result
     return functools.reduce(pair, inputs)
 
 
+def _rounds_down(a: Value, b: Value) -> Value:
+    """Where the floor of an integer quotient is not its truncation."""
+    return ops.not_equal(ops.remainder(a, b), 0) & ops.logical_xor(a < 0, b < 0)
+
+
+def divided(a: Value, b: Value) -> Value:
+    """``a / b``, truncated for integers."""
+    if a.dtype in dtypes.INEXACT:
+        return a / b
+    return ops.floor_divide(a, b) + _rounds_down(a, b).astype(a.dtype)
+
+
+@lowering("Div")
+def lower_divide(node: Node, a: Tensor, b: Tensor, *, broadcast: int = 0) -> Lowered:
+    return divided(a, b)
+
+
+@lowering("Mean", widens=True)
+def lower_mean(node: Node, *inputs: Value) -> Lowered:
+    return functools.reduce(ops.add, inputs) / len(inputs)
+
+
+@lowering("BitShift")
+def lower_shift(node: Node, x: Tensor, y: Tensor, *, direction: str) -> Lowered:
+    return (ops.bitwise_left_shift if direction == "LEFT" else ops.bitwise_right_shift)(x, y)
+
+
 @rule("Mod")
 def mod(ctx: Context, a: Spec, b: Spec, *, fmod: int) -> Result:
     out = Spec.of(ctx.broadcast(a, b), a.dtype)
     return compute.elementwise(ctx, "fmod" if fmod else "remainder", out, a, b)
+
+
+@lowering("Mod")
+def lower_mod(node: Node, a: Tensor, b: Tensor, *, fmod: int) -> Lowered:
+    if fmod and a.dtype in dtypes.FLOAT:
+        return ops.copysign(ops.remainder(ops.abs(a), ops.abs(b)), a)
+    rest = ops.remainder(a, b)
+    return ops.where(_rounds_down(a, b), rest - b, rest) if fmod else rest
 
 
 @rule("Pow")
@@ -117,10 +332,23 @@ def pow_(ctx: Context, x: Spec, y: Spec) -> Result:
     return compute.elementwise(ctx, "pow", out, x, exponent)
 
 
+@lowering("Pow", widens=True)
+def lower_pow(node: Node, x: Tensor, y: Tensor) -> Lowered:
+    if y.elements in ([2], [3]) and y.rank <= x.rank:
+        return functools.reduce(ops.multiply, [x] * int(number(y)))
+    dtype = "float64" if x.dtype in dtypes.INTEGER and y.dtype in dtypes.FLOAT else x.dtype
+    return ops.pow(x.astype(dtype), y.astype(dtype))
+
+
 @rule("Where")
 def where(ctx: Context, condition: Spec, x: Spec, y: Spec, *, out_dtype: str) -> Result:
     out = Spec.of(ctx.broadcast(condition, x, y), out_dtype)
     return compute.elementwise(ctx, "where", out, condition, x, y)
+
+
+@lowering("Where")
+def lower_where(node: Node, condition: Tensor, x: Tensor, y: Tensor) -> Lowered:
+    return ops.where(condition, x, y)
 
 
 @rule("Clip", ranked=NONE)
@@ -136,6 +364,22 @@ def clip(
     return x
 
 
+@lowering("Clip")
+def lower_clip(
+    node: Node,
+    x: Value,
+    low: Tensor | None = None,
+    high: Tensor | None = None,
+    *,
+    min: float | None = None,
+    max: float | None = None,
+) -> Lowered:
+    for limit, given, listed in ((ops.maximum, low, min), (ops.minimum, high, max)):
+        if given or listed is not None:
+            x = limit(x, given.reshape(()) if given else listed)
+    return x
+
+
 @rule("Relu")
 def relu(ctx: Context, x: Spec) -> Result:
     zero = compute.filled((), x.dtype, 0)
@@ -147,74 +391,6 @@ def prelu(ctx: Context, x: Spec, slope: Spec) -> Result:
     return ctx.broadcast(x, slope)
 
 
-@rule("DynamicQuantizeLinear")
-def dynamic_quantize(ctx: Context, x: Spec) -> Result:
-    return [x.shape, (), ()]
-
-
-@rule("BatchNormalization", "InstanceNormalization")
-def channel_norm(ctx: Context, x: Spec, *parameters: Spec, outputs: int) -> Result:
-    for each in parameters:
-        if each.rank == 1 and x.rank > 1:
-            ctx.equal(x.shape[1], each.shape[0], "each parameter must have one entry per channel")
-    return [x.shape, *[parameters[0].shape] * (outputs - 1)]
-
-
-@rule("LayerNormalization", "RMSNormalization")
-def layer_norm(ctx: Context, x: Spec, *parameters: Spec | None, axis: int) -> Result:
-    first = ctx.axis(axis, x.rank)
-    for each in filter(None, parameters):
-        ctx.stretch(each.shape, x.shape, "the scale and the bias")
-    statistics = tuple(reduced_shape(x.shape, range(first, x.rank)))
-    return [x.shape, statistics, statistics]
-
-
-def _group_bits(ctx: Context, bits: int, radix: int, group_size: int) -> tuple[int, int]:
-    """The number of codes in a group, and the bits that the group takes."""
-    if bits:
-        ctx.require_attr(1 <= bits <= 8, "bits must be from 1 to 8", bits)
-        return 1, bits
-    is_valid = 2 <= radix <= 256 and 1 <= group_size <= 63
-    ctx.require_attr(is_valid, "radix and group_size must be in range", (radix, group_size))
-    return group_size, (radix**group_size - 1).bit_length()
-
-
-@rule("Pack")
-def pack(
-    ctx: Context,
-    x: Spec,
-    *,
-    axis: int,
-    out_dtype: str,
-    bits: int = 0,
-    radix: int = 0,
-    group_size: int = 0,
-) -> Result:
-    codes, width = _group_bits(ctx, bits, radix, group_size)
-    word, size = 32 if out_dtype == "uint32" else 8, x.shape[ctx.axis(axis, x.rank)]
-    return with_dim(x.shape, axis, ((size + codes - 1) // codes * width + word - 1) // word)
-
-
-@rule("Unpack")
-def unpack(ctx: Context, x: Spec, count: Spec, *, axis: int) -> Result:
-    size = ctx.size(ctx.element(count, "count"), "the number of codes")
-    return with_dim(x.shape, ctx.axis(axis, x.rank), size)
-
-
-@rule("StringSplit")
-def string_split(ctx: Context, x: Spec) -> Result:
-    return [(*x.shape, ctx.fresh("the most pieces in a string")), x.shape]
-
-
-@rule("StringNormalizer")
-def string_normalizer(ctx: Context, x: Spec, *, stopwords: Sequence[bytes] = ()) -> Result:
-    ctx.require(x.rank in (1, 2), "X must be [C] or [1, C]")
-    if not stopwords and ctx.proves(at_least(x.shape[-1], 1)):
-        return x.shape
-    return (*x.shape[:-1], ctx.fresh("the number of strings kept", upper=x.shape[-1] + 1))
-
-
-@rule("TfIdfVectorizer")
-def tf_idf(ctx: Context, x: Spec, *, ngram_indexes: Sequence[int]) -> Result:
-    ctx.require(x.rank in (1, 2), "X must be [C] or [N, C]")
-    return (*x.shape[:-1], max(ngram_indexes, default=-1) + 1)
+@lowering("PRelu")
+def lower_prelu(node: Node, x: Tensor, slope: Tensor) -> Lowered:
+    return ops.where(x < 0, x * slope, x)

@@ -7,15 +7,18 @@ import numpy as np
 
 from opwire_ops.catalog.core.indexing import with_dim
 from opwire_ops.catalog.core.layout import concat_shape
+from opwire_ops.declaration.value import Value
 from opwire_ops.errors import CannotInfer
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import any_of, at_least, equal
+from opwire_ops.symbolic import Dim, any_of, at_least, equal, maximum
 from opwire_ops.symbolic.dims import total
 from opwire_shapes.contents import compute
 from opwire_shapes.contents.context import Context
 from opwire_shapes.contents.elements import Element, is_dim
+from opwire_shapes.lowering.builder import Tensor
+from opwire_shapes.lowering.operands import along, is_known, joined, number, numbers, ops, sizes
 from opwire_shapes.readers.onnx.ops.shaping import fresh_dims
-from opwire_shapes.readers.onnx.registry import FIRST, NONE, Result, rule
+from opwire_shapes.readers.onnx.registry import FIRST, NONE, Lowered, Node, Result, lowering, rule
 
 
 def _loose_axes(ctx: Context, inputs: Sequence[Spec], axis: int) -> set[int]:
@@ -46,6 +49,11 @@ def concat(ctx: Context, *inputs: Spec, axis: int) -> Result:
         ctx.copies = 0
         return inputs[0]
     return compute.rearranged(out, lambda *arrays: np.concatenate(arrays, axis), *inputs)
+
+
+@lowering("Concat")
+def lower_concat(node: Node, *inputs: Tensor, axis: int) -> Lowered:
+    return joined(inputs, axis)
 
 
 @rule("Split", ranked=FIRST)
@@ -83,6 +91,26 @@ def split_(
     ]
 
 
+@lowering("Split")
+def lower_split(
+    node: Node,
+    x: Tensor,
+    given: Tensor | None = None,
+    *,
+    axis: int,
+    outputs: int,
+    split: Sequence[Dim] = (),
+) -> Lowered:
+    size = x.shape[axis]
+    if not (lengths := sizes(given) if given else split):
+        lengths = [(size + outputs - 1) // outputs] * (outputs - 1)
+        lengths.append(size - total(lengths))
+    elif given and None in (given.elements or [None]):
+        fits = ops.equal(ops.sum(given), size)
+        x = ops.require(x, fits, message="the pieces must add up to the axis.")
+    return [along(x, axis, *cut) for cut in pairwise(accumulate(lengths, initial=0))]
+
+
 @rule("Pad", ranked=FIRST)
 def pad(
     ctx: Context,
@@ -116,6 +144,49 @@ def pad(
         fill = [ctx.element(value, "constant_value") if value else 0]
         return compute.rearranged(out, lambda a: [*fill * widths[0], *a, *fill * widths[1]], x)
     return out
+
+
+_EDGE_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+
+def padded(x: Value, widths: Sequence[Dim], fill: Value | float) -> Value:
+    """`x` with a constant border. `widths` are the catalog's, and may be symbolic."""
+    if not isinstance(fill, Value) and all(isinstance(width, int) for width in widths):
+        return ops.pad(x, paddings=widths, pad_value=fill) if any(widths) else x
+    starts = widths[::2]
+    ends = [start + size for start, size in zip(starts, x.shape)]
+    shape = [end + after for end, after in zip(ends, widths[1::2])]
+    whole = (
+        fill.broadcast_to(shape)
+        if isinstance(fill, Value)
+        else x.builder.full(shape, fill, x.dtype)
+    )
+    return ops.slice_scatter(whole, x, axes=range(x.rank), starts=starts, ends=ends)
+
+
+@lowering("Pad")
+def lower_pad(
+    node: Node,
+    x: Value,
+    given: Tensor | None = None,
+    constant: Tensor | None = None,
+    which: Tensor | None = None,
+    *,
+    mode: str,
+    pads: Sequence[Dim] = (),
+    value: float = 0.0,
+) -> Lowered:
+    axes = numbers(which) if which else range(x.rank)
+    pads = sizes(given, may_be_negative=True) if given else pads
+    widths: list[Dim] = [0] * (2 * x.rank)
+    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
+        x = along(x, axis, maximum(0, -before), x.shape[axis] - maximum(0, -after))
+        widths[2 * axis], widths[2 * axis + 1] = maximum(0, before), maximum(0, after)
+    if mode != "constant":
+        return ops.pad_edges(x, paddings=widths, mode=_EDGE_MODES[mode])
+    if constant and constant.spec.count != 0:
+        return padded(x, widths, number(constant) if is_known(constant) else constant.reshape(()))
+    return padded(x, widths, value)
 
 
 @rule("CenterCropPad")

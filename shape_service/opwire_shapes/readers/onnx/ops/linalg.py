@@ -1,13 +1,30 @@
 """Products of matrices."""
 
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from opwire_ops import dtypes
 from opwire_ops.catalog.linalg.products import matmul_shape
+from opwire_ops.declaration.value import Value
 from opwire_ops.errors import CannotInfer
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import Dim
+from opwire_ops.symbolic import Dim, broadcast
+from opwire_ops.symbolic.dims import product
 from opwire_shapes.contents.context import Context
-from opwire_shapes.readers.onnx.registry import NONE, Result, Shape, rule
+from opwire_shapes.lowering.builder import Tensor
+from opwire_shapes.lowering.operands import (
+    ops,
+)
+from opwire_shapes.readers.onnx.registry import (
+    NONE,
+    Lowered,
+    Node,
+    Result,
+    Shape,
+    lowering,
+    rule,
+)
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
@@ -15,6 +32,11 @@ _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 @rule("MatMul", "MatMulInteger")
 def matmul(ctx: Context, a: Spec, b: Spec, *_: Spec | None) -> Result:
     return matmul_shape(ctx, a, b, transpose_x=False, transpose_y=False).shape
+
+
+@lowering("MatMul")
+def lower_matmul(node: Node, a: Tensor, b: Tensor) -> Lowered:
+    return a @ b
 
 
 @rule("QLinearMatMul")
@@ -41,6 +63,32 @@ def gemm(
     return out
 
 
+def scaled(x: Value, factor: float) -> Value:
+    if factor == 1:
+        return x
+    return x * factor if x.dtype in dtypes.FLOAT else x.astype("float64") * factor
+
+
+@lowering("Gemm")
+def lower_gemm(
+    node: Node,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    transA: int,
+    transB: int,
+    alpha: float,
+    beta: float,
+    broadcast: int = 0,
+) -> Lowered:
+    out = scaled(ops.matmul(a, b, transpose_x=bool(transA), transpose_y=bool(transB)), alpha)
+    if not (c and beta):
+        return out
+    term = scaled(c, beta)
+    return out + term if out.dtype == term.dtype else out.astype("float64") + term.astype("float64")
+
+
 @rule("GroupedMatMul")
 def grouped_matmul(
     ctx: Context, x: Spec, weights: Spec, groups: Spec, bias: Spec | None = None, *, transB: int
@@ -62,6 +110,11 @@ def determinant(ctx: Context, x: Spec) -> Result:
     ctx.require(x.rank >= 2, "the input must be [..., M, M]")
     ctx.equal(x.shape[-2], x.shape[-1], "the matrices must be square")
     return x.shape[:-2]
+
+
+@lowering("Det", widens=True)
+def lower_determinant(node: Node, x: Tensor) -> Lowered:
+    return ops.det(x)
 
 
 @rule("Einsum")
@@ -93,3 +146,63 @@ def einsum(ctx: Context, *inputs: Spec, equation: str) -> Result:
         *(batch if dots else ()),
         *map(sizes.__getitem__, after),
     )
+
+
+class _Term(NamedTuple):
+    """An operand of Einsum, with a label for each axis. Those of "..." are negative numbers."""
+
+    tensor: Value
+    labels: Sequence[str | int]
+
+    def size(self, label: str | int) -> Dim:
+        return self.tensor.shape[self.labels.index(label)]
+
+    def grouped(self, *groups: Sequence[str | int]) -> Value:
+        """The tensor with one axis for each group of labels."""
+        order = [self.labels.index(label) for group in groups for label in group]
+        return self.tensor.permute(order).reshape([product(map(self.size, g)) for g in groups])
+
+    def only(self, kept: Sequence[str | int]) -> "_Term":
+        """With each label once, and summed over those that are not `kept`."""
+        x, labels = self.tensor, list(self.labels)
+        while label := next((each for each in labels if labels.count(each) > 1), None):
+            first = labels.index(label)
+            second = labels.index(label, first + 1)
+            x = ops.diagonal(x, axis1=first, axis2=second)
+            labels = [*(each for n, each in enumerate(labels) if n not in (first, second)), label]
+        if summed := [n for n, each in enumerate(labels) if each not in kept]:
+            x = ops.sum(x, axis=summed, dtype=x.dtype)
+        return _Term(x, [each for each in labels if each in kept])
+
+    def stretched(self, other: "_Term") -> "_Term":
+        pairs = zip(self.labels, self.tensor.shape)
+        shape = [broadcast(n, other.size(at)) if at in other.labels else n for at, n in pairs]
+        return _Term(self.tensor.broadcast_to(shape), self.labels)
+
+
+def _labels(term: str, extra: int) -> list[str | int]:
+    before, dots, after = term.partition("...")
+    return [*before, *range(-extra if dots else 0, 0), *after]
+
+
+@lowering("Einsum")
+def lower_einsum(node: Node, *inputs: Tensor, equation: str) -> Lowered:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    texts = left.split(",")
+    extras = [x.rank - len(text.replace("...", "")) for text, x in zip(texts, inputs)]
+    terms = [_Term(x, _labels(text, extra)) for x, text, extra in zip(inputs, texts, extras)]
+    once = "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    final, a = _labels(right if arrow else f"...{once}", max(extras)), terms.pop(0)
+    while terms:
+        b, kept = terms.pop(0), [*final, *(label for term in terms for label in term.labels)]
+        a, b = a.only([*kept, *b.labels]), b.only([*kept, *a.labels])
+        a, b = a.stretched(b), b.stretched(a)
+        batch, inner = (
+            [at for at in a.labels if at in b.labels and (at in kept) == keeps]
+            for keeps in (True, False)
+        )
+        rows, columns = ([at for at in x.labels if at not in y.labels] for x, y in ((a, b), (b, a)))
+        out = a.grouped(batch, rows, inner) @ b.grouped(batch, inner, columns)
+        shape = [*map(a.size, (*batch, *rows)), *map(b.size, columns)]
+        a = _Term(out.reshape(shape), [*batch, *rows, *columns])
+    return a.only(final).grouped(*([label] for label in final))

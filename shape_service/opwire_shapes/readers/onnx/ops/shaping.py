@@ -14,7 +14,18 @@ from opwire_shapes.contents import compute
 from opwire_shapes.contents.context import Context
 from opwire_shapes.contents.elements import Element, is_dim
 from opwire_shapes.contents.tensors import Bounded, reshaped
-from opwire_shapes.readers.onnx.registry import FIRST, NONE, Result, Shape, rule
+from opwire_shapes.lowering.builder import Tensor
+from opwire_shapes.lowering.operands import length_of, numbers, ops, sizes, vector
+from opwire_shapes.readers.onnx.registry import (
+    FIRST,
+    NONE,
+    Lowered,
+    Node,
+    Result,
+    Shape,
+    lowering,
+    rule,
+)
 
 
 def _reshape_to(ctx: Context, x: Spec, dims: Sequence[Dim]) -> Spec:
@@ -77,12 +88,27 @@ def _target(
     return ctx.simplify(elem + copied * maximum(0, 1 - elem))
 
 
+@lowering("Reshape")
+def lower_reshape(node: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Lowered:
+    if node.known_shape is not None and None not in (shape.elements or [None]):
+        return ops.reshape(x, shape=node.shape) if x.spec.dims is None else x.reshape(node.shape)
+    if allowzero:
+        return ops.reshape(x, shape.reshape([length_of(shape)]))
+    copied = vector(node.builder, [*x.shape, *[0] * length_of(shape)][: length_of(shape)])
+    return ops.reshape(x, ops.where(ops.equal(shape, 0), copied, shape))
+
+
 @rule("Flatten", ranked=NONE)
 def flatten(ctx: Context, x: Spec, *, axis: int) -> Result:
     if x.dims is None:
         return ctx.fresh("the rows of the result"), ctx.fresh("the columns of the result")
     cut = axis if axis == x.rank else ctx.axis(axis, x.rank)
     return _reshape_to(ctx, x, (product(x.dims[:cut]), product(x.dims[cut:])))
+
+
+@lowering("Flatten")
+def lower_flatten(node: Node, x: Tensor, *, axis: int) -> Lowered:
+    return x.reshape((product(x.shape[:axis]), product(x.shape[axis:])))
 
 
 def _axes(ctx: Context, given: Spec | None, default: Sequence[int]) -> Sequence[int | None]:
@@ -97,6 +123,16 @@ def unsqueeze(
     if None in (listed := _axes(ctx, given, axes)):
         return fresh_dims(ctx, x.rank + len(listed))
     return reshaped(x, shaping.expand_dims_shape(ctx, x, axis=cast(Sequence[int], listed)).shape)
+
+
+@lowering("Unsqueeze")
+def lower_unsqueeze(
+    node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] = ()
+) -> Lowered:
+    listed, shape = numbers(given) if given else axes, list(x.shape)
+    for axis in sorted(axis % (x.rank + len(listed)) for axis in listed):
+        shape.insert(axis, 1)
+    return x.reshape(shape)
 
 
 def fresh_dims(ctx: Context, rank: int) -> Shape:
@@ -122,6 +158,15 @@ def squeeze(
     return _reshape_to(ctx, x, [dim for axis, dim in enumerate(x.shape) if axis not in dropped])
 
 
+@lowering("Squeeze")
+def lower_squeeze(
+    node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] = ()
+) -> Lowered:
+    if not (dropped := {axis % x.rank for axis in (numbers(given) if given else axes)}):
+        return x.reshape(node.shape)
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
 @rule("Transpose")
 def transpose(ctx: Context, x: Spec, *, perm: Sequence[int] | None = None) -> Result:
     axes = perm or range(x.rank - 1, -1, -1)
@@ -129,6 +174,11 @@ def transpose(ctx: Context, x: Spec, *, perm: Sequence[int] | None = None) -> Re
     if isinstance(x, Bounded):
         return reshaped(x, out.shape)
     return compute.rearranged(out, lambda array: array.transpose(axes), x)
+
+
+@lowering("Transpose")
+def lower_transpose(node: Node, x: Tensor, *, perm: Sequence[int] | None = None) -> Lowered:
+    return x.permute(perm or range(x.rank - 1, -1, -1))
 
 
 @rule("Expand")
@@ -139,6 +189,13 @@ def expand(ctx: Context, x: Spec, shape: Spec) -> Result:
     return _reshape_to(ctx, x, dims) if dims == x.dims else compute.broadcast_to(x, dims)
 
 
+@lowering("Expand")
+def lower_expand(node: Node, x: Tensor, shape: Tensor) -> Lowered:
+    if node.known_shape is not None and None not in (shape.elements or [None]):
+        return x.broadcast_to(node.shape)
+    return ops.where(node.builder.full(sizes(shape), True, "bool"), x, x)
+
+
 @rule("Tile", ranked=FIRST)
 def tile(ctx: Context, x: Spec, repeats: Spec) -> Result:
     counts = [ctx.size(elem, "a repeat count") for elem in ctx.exactly(repeats, x.rank, "repeats")]
@@ -146,6 +203,11 @@ def tile(ctx: Context, x: Spec, repeats: Spec) -> Result:
     if isinstance(x, Bounded):
         return reshaped(x, out.shape)
     return compute.rearranged(out, lambda array: np.tile(array, np.array(counts, int)), x)
+
+
+@lowering("Tile")
+def lower_tile(node: Node, x: Tensor, repeats: Tensor) -> Lowered:
+    return ops.tile(x, repeat_times=sizes(repeats))
 
 
 @rule("DepthToSpace", "SpaceToDepth")
@@ -159,3 +221,18 @@ def blocks(ctx: Context, x: Spec, *, op: str, blocksize: int) -> Result:
     for side in (h, w):
         ctx.require(equal(side % blocksize, 0), f"{blocksize} must divide each side", sizes=(side,))
     return n, c * area, h // blocksize, w // blocksize
+
+
+@lowering("DepthToSpace", "SpaceToDepth")
+def lower_blocks(node: Node, x: Tensor, *, op: str, blocksize: int, mode: str = "DCR") -> Lowered:
+    (n, c, h, w), k = x.shape, blocksize
+    if op == "SpaceToDepth":
+        order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+        cut = x.reshape((n, c, h // k, k, w // k, k))
+        return cut.permute(order).reshape((n, c * k * k, h // k, w // k))
+    c //= k * k
+    if mode == "DCR":
+        spread = x.reshape((n, k, k, c, h, w)).permute((0, 3, 4, 1, 5, 2))
+    else:
+        spread = x.reshape((n, c, k, k, h, w)).permute((0, 1, 4, 2, 5, 3))
+    return spread.reshape((n, c, h * k, w * k))

@@ -10,7 +10,9 @@ from opwire_ops.symbolic import Dim, at_least, maximum
 from opwire_shapes.contents import compute
 from opwire_shapes.contents.context import Context
 from opwire_shapes.contents.elements import Element, is_dim
-from opwire_shapes.readers.onnx.registry import FIRST, Result, rule
+from opwire_shapes.lowering.builder import Tensor
+from opwire_shapes.lowering.operands import numbers, ops, sizes
+from opwire_shapes.readers.onnx.registry import FIRST, Lowered, Node, Result, lowering, rule
 
 _ENDLESS = range(10**9, 2**62)  # Exporters write such a bound for "to the end".
 
@@ -78,3 +80,38 @@ def _length(ctx: Context, size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
         ctx.require(at_least(step, 1), "a step must not be 0")
         return ctx.simplify((slice_length(size, start, end, 1) + step - 1) // step)
     return ctx.fresh("the length of the slice", upper=size)
+
+
+def _bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+    """As `_as_in_python`, with nothing assumed."""
+    if step > 0:
+        return start, end
+    if isinstance(start, int) and start < -1:
+        start = maximum(0, size + max(start, -_ENDLESS.stop))
+    elif not isinstance(start, int):
+        start = maximum(start, -size)
+    return start, INT64_MIN if end in (2**31 - 1, INT64_MAX) else end
+
+
+@lowering("Slice")
+def lower_slice(
+    node: Node,
+    x: Tensor,
+    first: Tensor | None = None,
+    last: Tensor | None = None,
+    which: Tensor | None = None,
+    stride: Tensor | None = None,
+    *,
+    starts: Sequence[Dim] = (),
+    ends: Sequence[Dim] = (),
+    axes: Sequence[int] = (),
+) -> Lowered:
+    if first and last:
+        starts, ends = (sizes(each, may_be_negative=True) for each in (first, last))
+    axes = numbers(which) if which else axes or range(len(starts))
+    steps = numbers(stride) if stride else [1] * len(starts)
+    bounds = [*map(_bounds, (x.shape[axis] for axis in axes), starts, ends, steps)]
+    if node.known_shape == x.shape and min(steps, default=1) > 0:
+        return x
+    starts, ends = ([pair[side] for pair in bounds] for side in (0, 1))
+    return ops.slice(x, axes=axes, starts=starts, ends=ends, steps=steps)

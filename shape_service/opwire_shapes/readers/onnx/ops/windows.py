@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opwire_ops import dtypes
+from opwire_ops.declaration.value import Value
 from opwire_ops.errors import CannotInfer
 from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, at_least, equal, maximum, minimum
 from opwire_ops.symbolic.dims import product
 from opwire_shapes.contents.context import Context
-from opwire_shapes.readers.onnx.registry import NONE, Result, rule
+from opwire_shapes.lowering.builder import Tensor
+from opwire_shapes.lowering.operands import on_axis, ops, refuse_if, sizes
+from opwire_shapes.readers.onnx.registry import NONE, Lowered, Node, Result, lowering, rule
 
 Ints = Sequence[int]
 
@@ -96,6 +100,64 @@ def conv(
     return n, w.dims[0], *(_positions(ctx, *each, auto_pad) for each in zip(sizes, windows))
 
 
+def _padding(
+    lengths: Sequence[Dim],
+    kernel: Sequence[Dim],
+    auto_pad: str,
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
+) -> list[Dim]:
+    """The catalog's padding: before and after, for one axis after another."""
+    count, ones = len(kernel), [1] * len(kernel)
+    if not auto_pad.startswith("SAME"):
+        pads = pads if pads and auto_pad != "VALID" else [0] * (2 * count)
+        return [width for pair in zip(pads, pads[count:]) for width in pair]
+    widths: list[Dim] = []
+    for length, size, stride, dilation in zip(lengths, kernel, strides or ones, dilations or ones):
+        both = maximum(0, (size - 1) * dilation - (length - 1) % stride)
+        widths += _halves(both, auto_pad)
+    return widths
+
+
+def _halves(both: Dim, auto_pad: str) -> list[Dim]:
+    halves = [both // 2, both - both // 2]
+    return halves if auto_pad == "SAME_UPPER" else halves[::-1]
+
+
+def convolved(
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    auto_pad: str,
+    group: int,
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
+) -> Value:
+    refuse_if(w.rank > 5, "over more than three axes")
+    padding = _padding(x.shape[2:], w.shape[2:], auto_pad, strides, dilations, pads)
+    window = {"stride": strides or [1], "dilation": dilations or [1], "padding": padding}
+    return ops.conv(x, w, bias, groups=group, **window)
+
+
+@lowering("Conv")
+def lower_conv(
+    node: Node,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Ints = (),
+    strides: Ints = (),
+    dilations: Ints = (),
+    pads: Ints = (),
+) -> Lowered:
+    return convolved(x, w, bias, auto_pad, group, strides, dilations, pads)
+
+
 @rule("ConvTranspose", ranked=NONE)
 def conv_transpose(
     ctx: Context,
@@ -133,6 +195,38 @@ def conv_transpose(
             _input_size(ctx, size, each, more) for size, each, more in zip(sizes, windows, extra)
         ]
     return n, w.dims[1] * group, *out
+
+
+@lowering("ConvTranspose")
+def lower_conv_transpose(
+    node: Node,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Ints = (),
+    strides: Ints = (),
+    dilations: Ints = (),
+    pads: Ints = (),
+    output_padding: Sequence[Dim] = (),
+    output_shape: Ints = (),
+) -> Lowered:
+    count = x.rank - 2
+    strides, dilations = strides or [1] * count, dilations or [1] * count
+    extra = list(output_padding or [0] * count)
+    padding = _padding(
+        x.shape[2:], w.shape[2:], "NOTSET", (), (), () if auto_pad == "VALID" else pads
+    )
+    for axis in range(count if output_shape or auto_pad.startswith("SAME") else 0):
+        length, reach = x.shape[2 + axis], (w.shape[2 + axis] - 1) * dilations[axis] + 1
+        wanted = output_shape[axis - count] if output_shape else length * strides[axis]
+        surplus = (length - 1) * strides[axis] + reach + extra[axis] - wanted
+        padding[2 * axis : 2 * axis + 2] = _halves(maximum(0, surplus), auto_pad)
+        extra[axis] += maximum(0, -surplus) if output_shape else 0
+    window = {"stride": strides, "dilation": dilations, "padding": padding}
+    return ops.conv_transpose(x, w, bias, groups=group, output_padding=extra, **window)
 
 
 def _input_size(ctx: Context, size: Dim, window: _Window, extra: int = 0) -> Dim:
@@ -178,6 +272,47 @@ def _pooled(ctx: Context, size: Dim, window: _Window, rounds_up: bool) -> Dim:
     return maximum(count, minimum(count + 1, (size + window.before + stride - 1) // stride))
 
 
+@lowering("AveragePool", "LpPool", "MaxPool")
+def lower_pool(
+    node: Node,
+    x: Value,
+    *,
+    op: str,
+    kernel_shape: Ints,
+    auto_pad: str,
+    ceil_mode: int = 0,
+    strides: Ints = (),
+    dilations: Ints = (),
+    pads: Ints = (),
+    count_include_pad: int = 0,
+    storage_order: int = 0,
+    p: float = 2,
+) -> Lowered:
+    refuse_if(x.rank > 5, "over more than three axes")
+    window = {
+        "kernel_size": kernel_shape,
+        "stride": strides or [1],
+        "dilation": dilations or [1],
+        "padding": _padding(x.shape[2:], kernel_shape, auto_pad, strides, dilations, pads),
+        "ceil_mode": bool(ceil_mode) and not auto_pad.startswith("SAME"),
+    }
+    if op == "AveragePool":
+        return ops.avg_pool(x, count_include_pad=bool(count_include_pad), **window)
+    if op == "LpPool":
+        return ops.pow(ops.avg_pool(ops.pow(ops.abs(x.widened()), p), divisor=1, **window), 1 / p)
+    x = x if x.dtype in dtypes.FLOAT else x.astype("float32")
+    if not any(node.wanted[1:]):
+        return ops.max_pool(x, **window)
+    out, places = ops.max_pool_with_index.outputs(x, **window)
+    if storage_order:  # Each plane is counted with its first axis fastest.
+        by_column = node.builder.arange(product(x.shape[2:])).reshape(x.shape[:1:-1])
+        places = ops.take(
+            by_column.permute(range(x.rank - 3, -1, -1)).reshape([by_column.spec.count]), places
+        )
+    planes = node.builder.arange(product(x.shape[:2])).reshape((*x.shape[:2], *[1] * (x.rank - 2)))
+    return [out, places + planes * product(x.shape[2:])]
+
+
 @rule("MaxUnpool")
 def max_unpool(
     ctx: Context,
@@ -197,6 +332,15 @@ def max_unpool(
     return n, channels, *(_input_size(ctx, size, each) for size, each in zip(sizes, windows))
 
 
+@lowering("MaxUnpool")
+def lower_max_unpool(
+    node: Node, x: Tensor, indices: Tensor, output_shape: Tensor | None = None
+) -> Lowered:
+    shape, count = sizes(output_shape) if output_shape else node.shape, x.spec.count
+    zeros = node.builder.full([product(shape)], 0, x.dtype)
+    return ops.put_along_axis(zeros, indices.reshape([count]), x.reshape([count])).reshape(shape)
+
+
 @rule("Col2Im")
 def col_to_im(ctx: Context, x: Spec, image_shape: Spec, block_shape: Spec) -> Result:
     ctx.require(x.rank == 3, "the input must be [N, C * block, L]")
@@ -209,6 +353,38 @@ def col_to_im(ctx: Context, x: Spec, image_shape: Spec, block_shape: Spec) -> Re
         sizes=(x.shape[1], block),
     )
     return x.shape[0], channels, *ctx.shape_from(image_shape, "image_shape")
+
+
+@lowering("Col2Im", widens=True)
+def lower_col_to_im(
+    node: Node,
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    strides: Ints = (),
+    dilations: Ints = (),
+    pads: Ints = (),
+) -> Lowered:
+    image, block, builder = sizes(image_shape), sizes(block_shape), node.builder
+    count, ones = len(image), [1] * len(image)
+    padding = _padding(image, block, "NOTSET", (), (), pads)
+    padded = [size + padding[2 * n] + padding[2 * n + 1] for n, size in enumerate(image)]
+    places = builder.full((), 0, "int64")
+    for axis, (stride, dilation) in enumerate(zip(strides or ones, dilations or ones)):
+        windows = (padded[axis] - (block[axis] - 1) * dilation - 1) // stride + 1
+        within = on_axis(builder.arange(block[axis]), axis, 2 * count) * dilation
+        starts = on_axis(builder.arange(windows), count + axis, 2 * count) * stride
+        places = places * padded[axis] + within + starts
+    planes, terms = (x.shape[0], x.shape[1] // product(block)), places.spec.count
+    zeros = builder.full((*planes, product(padded)), 0, x.dtype)
+    sums = ops.put_along_axis(
+        zeros, places.reshape((1, 1, terms)), x.reshape((*planes, terms)), reduce="add"
+    )
+    ends = [start + size for start, size in zip(padding[::2], image)]
+    return ops.slice(
+        sums.reshape((*planes, *padded)), axes=range(2, 2 + count), starts=padding[::2], ends=ends
+    )
 
 
 @rule("CausalConvWithState")

@@ -1,0 +1,1 @@
+"""Builds the catalog graphs that compute a model, for any reader."""
