@@ -111,7 +111,7 @@ class Client(Connection):
         in_flight: int = 2,
         progress: MapProgress = None,
     ) -> Generator[list[HostArray], None, None]:
-        """`run` a graph or a model on each batch, on all workers of the client's device. Yields in order.
+        """`run` a graph or model on each batch, over the workers of this device. Yields in order.
 
         Each worker gets the graph's constants once, and a lost worker's batches go to the others.
         An error is raised in its batch's turn, and ends the iteration.

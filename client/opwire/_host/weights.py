@@ -46,7 +46,7 @@ def _version(status: os.stat_result) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor whose elements are the bytes in `spans`, or with `is_varints`, protobuf's integers."""
+    """A tensor whose elements are the bytes in `spans`, raw or as protobuf's integers."""
 
     name: str
     spec: Spec

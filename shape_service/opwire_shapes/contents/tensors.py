@@ -58,6 +58,15 @@ class Bounded(Spec):
 
 
 @dataclass(frozen=True, init=False, slots=True, repr=False)
+class OneElement(Spec):
+    """A tensor of shape [] or [1]. Exporters mix the two in a loop's counters and flags."""
+
+
+def is_one_element(spec: Spec) -> bool:
+    return isinstance(spec, OneElement) or spec.dims in ((), (1,))
+
+
+@dataclass(frozen=True, init=False, slots=True, repr=False)
 class SequenceSpec(Spec):
     """An ONNX sequence or optional.
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from opwire_ops import dtypes
 from opwire_ops.errors import CannotInfer, InvalidArgument, ShapeError
@@ -12,7 +12,9 @@ from opwire_shapes.contents.context import Context
 from opwire_shapes.contents.elements import Unknown, is_definite
 from opwire_shapes.contents.tensors import (
     Bounded,
+    OneElement,
     SequenceSpec,
+    is_one_element,
     elements_of,
     small_count,
     with_elements,
@@ -115,7 +117,7 @@ class Walk:
         shown = zip(call.input_names(step), specs)
         ctx = Context(step.node, {name: spec for name, spec in shown if spec}, solver)
         try:
-            outputs, is_general = call.infer(ctx, specs), True
+            outputs, is_general = _at_both_ranks(call, ctx, specs) or call.infer(ctx, specs), True
             for spec in outputs:
                 check_shape(spec.dims or ())
             outputs = [*map(self.simplified, outputs)]
@@ -155,6 +157,23 @@ class Walk:
                 yield scope
         finally:
             truncate(self._results, count)
+
+
+def _at_both_ranks(call: Call, ctx: Context, specs: Sequence[Spec | None]) -> list[Spec] | None:
+    """The output of a call on tensors of one element, if it has one too, whatever their ranks."""
+    open_ranks = sum(isinstance(spec, OneElement) for spec in specs)
+    if not 0 < open_ranks <= 3 or not all(spec and is_one_element(spec) for spec in specs):
+        return None
+    choices = (
+        [Spec.of(dims, s.dtype) for dims in ((), (1,))] if isinstance(s, OneElement) else [s]
+        for s in specs
+    )
+    with suppress(CannotInfer, InvalidArgument):
+        found = [call.infer(ctx, inputs) for inputs in itertools.product(*choices)]
+        if all(len(outputs) == 1 and is_one_element(outputs[0]) for outputs in found):
+            shapes, dtype = {outputs[0].shape for outputs in found}, found[0][0].dtype
+            return [OneElement.unranked(dtype) if len(shapes) > 1 else Spec.of(shapes.pop(), dtype)]
+    return None
 
 
 def _with_unknowns(spec: Spec, number: Hashable) -> Spec:

@@ -37,9 +37,10 @@ class Tensor(Value):
         is_constant: It depends on no input of the model.
         elements: Its contents as far as they are known, if it is small.
         source: What the reader knows it as.
+        unrounded: If it has half precision, the float32 that it was rounded from, if any.
     """
 
-    __slots__ = ("elements", "is_constant", "literal", "name", "source")
+    __slots__ = ("elements", "is_constant", "literal", "name", "source", "unrounded")
 
     def __init__(self, builder: Builder, spec: Spec, name: str, is_constant: bool = False) -> None:
         super().__init__(builder, spec)
@@ -47,11 +48,12 @@ class Tensor(Value):
         self.literal: Node | None = None
         self.elements: Sequence[Dim | float | None] | None = None
         self.source: Any = None
+        self.unrounded: Tensor | None = None
 
     def described(self, spec: Spec) -> Tensor:
         """The same data, with a Spec that is known to be true of it."""
         copy = Tensor(self.builder, spec, self.name, self.is_constant)
-        copy.literal, copy.elements = self.literal, self.elements
+        copy.literal, copy.elements, copy.unrounded = self.literal, self.elements, self.unrounded
         return copy
 
 
@@ -159,6 +161,12 @@ class ModelBuilder(Builder):
 
     def record(self, op: Op, inputs: Sequence[Any], attrs: Attrs) -> Sequence[Value]:
         given = tuple([each.spec if each else None for each in inputs])
+        if op.elementwise and any(spec and spec.dims is None for spec in given):
+            scalars = tuple([spec and Spec.of((), spec.dtype) for spec in given])
+            [result] = checked_call_of(op, scalars, attrs, lambda: self._constraints).outputs
+            outputs = [self._new(Spec.unranked(result.dtype))]  # The worker will know the rank.
+            self._append(self._block, op.name, inputs, attrs, outputs)
+            return outputs
         specs = checked_call_of(op, given, attrs, lambda: self._constraints).outputs
         is_constant = all(each.is_constant for each in inputs if each) and not symbols_in(attrs)
         if not inputs:

@@ -12,7 +12,7 @@ from opwire_ops.declaration.value import Value as CatalogValue
 from opwire_ops.dtypes import HostArray
 from opwire_ops.errors import BadDtype, CannotInfer, Error, InvalidArgument, ShapeError
 from opwire_ops.lowered_model import LoweredModel
-from opwire_ops.spec import MAX_VALUES, Spec
+from opwire_ops.spec import MAX_RANK, Spec
 from opwire_ops.symbolic import Dim, Expr, Formula, substitute
 from opwire_ops.symbolic.conditions import indicator
 from opwire_shapes.contents.tensors import SequenceSpec, elements_of, small_count
@@ -82,7 +82,7 @@ class _Lowerer:
         return None if known is None else [*map(self._converted, known)]
 
     def described(self, result: Any, spec: Spec) -> Any:
-        """`result` with the Spec that inference gave it, and symbols for the dims that data gives."""
+        """`result` with its inferred Spec, and with symbols for the dims that data gives."""
         if not isinstance(result, Tensor) or spec.dims is None:
             return result
         own = result.spec.dims
@@ -193,7 +193,9 @@ class _Lowerer:
         for n, spec in enumerate(specs):
             refuse_if(wanted[n] and results[n] is None, f"with the output number {n + 1}")
             if isinstance(results[n], Tensor) and spec.dtype != dtypes.UNKNOWN:
-                results[n] = results[n].astype(spec.dtype)
+                wide, results[n] = results[n], results[n].astype(spec.dtype)
+                if entry.widens and spec.dtype in dtypes.HALF and wide.dtype == "float32":
+                    results[n].unrounded = wide
         return results[: len(outputs)]
 
 
@@ -202,7 +204,10 @@ def _differ(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    wide: Any = tensor.widened()
+    if tensor.dtype not in dtypes.HALF:
+        return tensor
+    wide: Any = tensor.unrounded or tensor.widened()
+    wide = wide.described(Spec.of(tensor.shape, wide.dtype)) if tensor.spec.dims else wide.described(wide.spec)
     wide.elements, wide.source = tensor.elements, tensor.source
     return wide  # type: ignore[no-any-return]
 
@@ -210,6 +215,10 @@ def _widened(tensor: Tensor) -> Tensor:
 def _refuse_foreign(values: Sequence[Value]) -> None:
     for dtype in (value.spec.dtype for value in values):
         refuse_if(dtype in dtypes.FOREIGN and dtype != dtypes.UNKNOWN, f"of dtype {dtype}")
+
+
+def _may_hold_sizes(spec: Spec) -> bool:
+    return spec.dtype not in dtypes.INEXACT and small_count(spec.dims, MAX_RANK) is not None
 
 
 def _deciding_inputs(step: Step, error: CannotInfer, inputs: Sequence[Value]) -> Iterator[str]:
@@ -223,8 +232,8 @@ def _deciding_inputs(step: Step, error: CannotInfer, inputs: Sequence[Value]) ->
             if value.step and value.step.op not in _READ_ONLY_SHAPES:
                 unread += value.step.inputs
     for value in inputs:
-        is_small = small_count(value.spec.dims, MAX_VALUES) is not None
-        if value in seen and is_small and (needs_value or value.spec.dtype not in dtypes.INEXACT):
+        is_small = small_count(value.spec.dims) is not None
+        if value in seen and (is_small if needs_value else _may_hold_sizes(value.spec)):
             yield value.name
 
 
@@ -299,6 +308,8 @@ def lower_model(
     needed = {
         n: 0 for each in lowerer.undecided[:64] for n in _deciding_inputs(*each, trace.inputs)
     }
+    if not needed and all(spec.is_concrete for spec in declared.values()):
+        needed = {value.name: 0 for value in trace.inputs if _may_hold_sizes(value.spec)}
     if not needed and all(spec.is_concrete for spec in declared.values()):
         step, error = lowerer.undecided[0]
         raise _refusal({f"{step.op}, since {str(error).rstrip('.')}": [step.node]})

@@ -101,12 +101,19 @@ def _loop(
     if not (trace := traces.get("body")):
         skips = ops.logical_not(condition) if condition else builder.full((), False, "bool")
         return _never_entered(state, specs, skips | (count < 1) if count else skips)
-    index_spec, flag_spec, *carried = map(lowerer.spec_of, trace.inputs)
+    index_spec, flag_spec, *all_specs = map(lowerer.spec_of, trace.inputs)
+    # What a pass only hands on, as Paddle's exporter does with weights, is read from outside.
+    pairs = enumerate(zip(trace.inputs[2:], trace.outputs[1:]))
+    changing = [n for n, (before, after) in pairs if before.number != after.number]
+    carried = [all_specs[n] for n in changing]
+
+    def with_changes(new: Sequence[Any]) -> list[Any]:
+        return [*(dict(enumerate(state)) | dict(zip(changing, new))).values()]
 
     def body(index: Tensor, before: list[Tensor]) -> Pass:
         given = [index.reshape(index_spec.shape), builder.full(flag_spec.shape, True, "bool")]
-        continues, *rest = lowerer.nested(trace, [*given, *_unpacked(builder, before, carried)])
-        return Pass(continues, _packed(rest[: len(state)], carried), rest[len(state) :])
+        continues, *rest = lowerer.nested(trace, [*given, *with_changes(_unpacked(builder, before, carried))])
+        return Pass(continues, _packed([rest[n] for n in changing], carried), rest[len(state) :])
 
     if count and is_known(count) and number(count) == dtypes.INT64_MAX:
         count = None
@@ -115,8 +122,10 @@ def _loop(
         condition = None  # A GPU need then not be waited for at each pass.
     elif not condition and not always:  # As in ONNX Runtime, the body's condition still counts.
         condition = builder.full((), True, "bool")
-    outputs = builder.loop(count, condition, _packed(state, carried), body, keeps_shapes=False)
-    return _unpacked(builder, outputs, specs)
+    first = _packed([state[n] for n in changing], carried)
+    outputs = builder.loop(count, condition, first, body, keeps_shapes=False)
+    last = _unpacked(builder, outputs[: len(changing)], [specs[n] for n in changing])
+    return [*with_changes(last), *outputs[len(changing) :]]
 
 
 def _scan(

@@ -15,7 +15,9 @@ from opwire_shapes.contents.elements import Element, is_dim
 from opwire_shapes.contents.tensors import (
     UNKNOWN,
     VARIES,
+    OneElement,
     SequenceSpec,
+    is_one_element,
     common,
     elements_of,
     with_elements,
@@ -133,6 +135,8 @@ def merged(
         return SequenceSpec.holding(size(a.length, b.length), any_item)
     dtype = b.dtype if a.dtype == dtypes.UNKNOWN else a.dtype
     if a.dims is None or b.dims is None or a.rank != b.rank:
+        if is_one_element(a) and is_one_element(b):
+            return OneElement.unranked(dtype)
         return UNKNOWN if SequenceSpec in (type(a), type(b)) else Spec.unranked(dtype)
     shape = tuple(size(x, y) for x, y in zip(a.dims, b.dims))
     left, right = elements_of(a), elements_of(b)

@@ -124,7 +124,7 @@ def lower_activation(
     return ACTIVATIONS[op](x, *(each for each in (alpha, beta, gamma) if each is not None))
 
 
-@lowering(*_RENAMED)
+@lowering(*_RENAMED, widens=True)
 def lower_renamed(node: Node, *inputs: Tensor, op: str, broadcast: int = 0) -> Lowered:
     apply = getattr(ops, _RENAMED[op])
     if len(apply.signature.inputs) == 1:
@@ -132,7 +132,7 @@ def lower_renamed(node: Node, *inputs: Tensor, op: str, broadcast: int = 0) -> L
     return functools.reduce(apply, inputs)
 
 
-@lowering("Reciprocal")
+@lowering("Reciprocal", widens=True)
 def lower_reciprocal(node: Node, x: Tensor) -> Lowered:
     return 1 / x
 
@@ -211,15 +211,19 @@ def along_an_axis(ctx: Context, x: Spec, *, axis: int, opset: int) -> Result:
     return x.shape
 
 
-@lowering("Hardmax", "LogSoftmax", "Softmax")
+@lowering("Hardmax", "LogSoftmax", "Softmax", widens=True)
 def lower_softmax(node: Node, x: Tensor, *, op: str, axis: int, opset: int) -> Lowered:
     rows: Value = x
     if opset < 13:  # All the axes from `axis` on count as one.
         rows, axis = x.reshape((*x.shape[:axis], product(x.shape[axis:]))), -1
-    if op != "Hardmax":
-        return (ops.softmax if op == "Softmax" else ops.log_softmax)(rows, axis=axis).reshape(
-            x.shape
-        )
+    if op == "Softmax":
+        return ops.softmax(rows, axis=axis).reshape(x.shape)
+    if op == "LogSoftmax":  # ONNX asks for the digits of a log-probability that is nearly 0.
+        where = {"axis": [axis], "keepdim": True}
+        gaps = rows - ops.max(rows, initial=-math.inf, **where)
+        ties = ops.sum(ops.equal(gaps, 0).astype(gaps.dtype), **where) - 1
+        others = ops.sum(ops.where(ops.equal(gaps, 0), 0, ops.exp(gaps)), **where)
+        return (gaps - ops.log1p(others + ties)).reshape(x.shape)
     places = on_axis(node.builder.arange(rows.shape[axis]), axis, rows.rank)
     return ops.equal(ops.argmax(rows, axis=axis, keepdim=True), places).reshape(x.shape)
 
@@ -292,7 +296,7 @@ def divided(a: Value, b: Value) -> Value:
     return ops.floor_divide(a, b) + _rounds_down(a, b).astype(a.dtype)
 
 
-@lowering("Div")
+@lowering("Div", widens=True)
 def lower_divide(node: Node, a: Tensor, b: Tensor, *, broadcast: int = 0) -> Lowered:
     return divided(a, b)
 

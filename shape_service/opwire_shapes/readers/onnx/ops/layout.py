@@ -10,7 +10,7 @@ from opwire_ops.catalog.core.layout import concat_shape
 from opwire_ops.declaration.value import Value
 from opwire_ops.errors import CannotInfer
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import Dim, any_of, at_least, equal, maximum
+from opwire_ops.symbolic import Dim, any_of, at_least, equal, maximum, minimum
 from opwire_ops.symbolic.dims import total
 from opwire_shapes.contents import compute
 from opwire_shapes.contents.context import Context
@@ -180,8 +180,12 @@ def lower_pad(
     pads = sizes(given, may_be_negative=True) if given else pads
     widths: list[Dim] = [0] * (2 * x.rank)
     for axis, before, after in zip(axes, pads, pads[len(axes) :]):
-        x = along(x, axis, maximum(0, -before), x.shape[axis] - maximum(0, -after))
-        widths[2 * axis], widths[2 * axis + 1] = maximum(0, before), maximum(0, after)
+        length, cuts = x.shape[axis] + before + after, (maximum(0, -before), maximum(0, -after))
+        if cuts != (0, 0):  # A cut may take all of the input, and go on into the other border.
+            x = along(x, axis, cuts[0], maximum(0, x.shape[axis] - cuts[1]))
+            before = minimum(maximum(0, before), length)
+            after = length - before - x.shape[axis]
+        widths[2 * axis], widths[2 * axis + 1] = before, after
     if mode != "constant":
         return ops.pad_edges(x, paddings=widths, mode=_EDGE_MODES[mode])
     if constant and constant.spec.count != 0:

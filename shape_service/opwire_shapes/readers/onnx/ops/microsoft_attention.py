@@ -173,7 +173,7 @@ def lower_multi_head_attention(
 
 
 def _rotated(x: Value, positions: Value, cos: Value, sin: Value, interleaved: int) -> Value:
-    """``[batch, heads, length, size]``, with its first features turned by each position's angles."""
+    """``[batch, heads, length, size]``, with its first features turned by position."""
     half = cos.shape[1]
     cos, sin = (ops.expand_dims(ops.take(table, positions), axis=[1]) for table in (cos, sin))
     axis = 4 if interleaved else 3

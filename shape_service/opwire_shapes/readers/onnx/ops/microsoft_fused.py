@@ -1,4 +1,4 @@
-"""The com.microsoft ops that stand for a few standard ones, as ONNX Runtime's optimizers fuse them."""
+"""The com.microsoft ops that ONNX Runtime's optimizers fuse from a few standard ones."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Quantization. Products of 8-bit integers are computed in floats, in pieces that keep them exact."""
+"""Quantization. Products of 8-bit integers are computed in floats, in pieces that stay exact."""
 
 import functools
 import itertools

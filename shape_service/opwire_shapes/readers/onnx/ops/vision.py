@@ -20,15 +20,7 @@ from opwire_shapes.contents.context import Context
 from opwire_shapes.contents.elements import Element
 from opwire_shapes.contents.reals import Real
 from opwire_shapes.lowering.builder import Tensor
-from opwire_shapes.lowering.operands import (
-    clipped,
-    item,
-    length_of,
-    numbers,
-    ops,
-    refuse_if,
-    sizes,
-)
+from opwire_shapes.lowering.operands import clipped, item, length_of, numbers, on_axis, ops, refuse_if, sizes
 from opwire_shapes.readers.onnx.ops.shaping import fresh_dims
 from opwire_shapes.readers.onnx.registry import (
     FIRST,
@@ -271,3 +263,15 @@ def affine_grid(ctx: Context, theta: Spec, size: Spec) -> Result:
     ctx.equal(size.count, theta.shape[1] + 2, "size must be [N, C, H, W] or [N, C, D, H, W]")
     sides = [ctx.size(elem, "a side of the grid") for elem in ctx.elements(size, "size")[2:]]
     return theta.shape[0], *sides, len(sides)
+
+
+@lowering("AffineGrid", widens=True)
+def lower_affine_grid(node: Node, theta: Tensor, size: Tensor, *, align_corners: int) -> Lowered:
+    sides = sizes(size)[2:]
+    by_input = theta.reshape((theta.shape[0], *[1] * len(sides), *theta.shape[1:]))
+    grid = item(by_input, -1, len(sides))
+    for axis, side in enumerate(sides):
+        steps = node.builder.arange(side).astype(theta.dtype) * 2
+        places = steps / maximum(side - 1, 1) - 1 if align_corners else (steps + 1) / side - 1
+        grid += item(by_input, -1, len(sides) - 1 - axis) * on_axis(places, axis + 1, grid.rank)
+    return grid

@@ -297,6 +297,8 @@ def lower_pool(
         "ceil_mode": bool(ceil_mode) and not auto_pad.startswith("SAME"),
     }
     if op == "AveragePool":
+        is_disputed = ceil_mode and count_include_pad and max(dilations, default=1) > 1
+        refuse_if(is_disputed, "with dilations, ceil_mode and count_include_pad together")
         return ops.avg_pool(x, count_include_pad=bool(count_include_pad), **window)
     if op == "LpPool":
         return ops.pow(ops.avg_pool(ops.pow(ops.abs(x.widened()), p), divisor=1, **window), 1 / p)
