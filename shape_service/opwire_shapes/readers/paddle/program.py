@@ -130,7 +130,10 @@ class _Translator:
                 helper.make_tensor_value_info(var.name, CODES[var.dtype], dims)
             )
         elif name == "fetch":
-            [self._fetches[attrs["col"]]] = g.node("Identity", operands, [attrs["name"]])
+            # An input that is returned as it is, or a value that is returned twice, repeats a name.
+            if (own := attrs["name"]) not in (operands[0].name, *self._fetches.values()):
+                g.node("Identity", operands, [own])
+            self._fetches[attrs["col"]] = own
         else:
             if name in ("if", "while"):
                 results = self._control(g, name, _blocks(op), operands, values)

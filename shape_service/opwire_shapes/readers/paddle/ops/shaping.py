@@ -59,6 +59,21 @@ def expand_as(g: Emitter, x: Var, y: Var | None, *, target_shape: Sequence[int])
     return g.catalog("expand_as", 1, x, y) if y else g("Expand", x, target_shape)
 
 
+@translation("broadcast_tensors")
+def broadcast_tensors(g: Emitter, inputs: Sequence[Var]) -> list[list[str]]:
+    widest = inputs[0].name
+    for each in inputs[1:]:
+        widest = g("Expand", widest, g("Shape", each))
+    return [[g("Expand", each, g("Shape", widest)) for each in inputs]]
+
+
+@translation("meshgrid")
+def meshgrid(g: Emitter, inputs: Sequence[Var]) -> list[list[str]]:
+    shape = g("Concat", *(g("Shape", each) for each in inputs), axis=0)
+    lines = (g("Reshape", x, [-1, *[1] * (len(inputs) - 1 - n)]) for n, x in enumerate(inputs))
+    return [[g("Expand", line, shape) for line in lines]]
+
+
 @translation("tile")
 def tile(g: Emitter, x: Var, times: Var | Sequence[Var]) -> str:
     count = len(times) if isinstance(times, Sequence) else math.prod(times.dims)
