@@ -37,7 +37,7 @@ test-kernels: $(VENV)/.test bytecode  ## Test compiled kernels and GPU workers. 
 test-torch: $(VENV)/.test $(VENV)/.bench  ## Test the torch device, and ops against torch's. SAMPLE shortens op_db
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 -m torch
 
-test-models: $(VENV)/.test $(VENV)/.models  ## Download published models, check their shapes, and run the examples
+test-models: $(VENV)/.test $(VENV)/.models  ## Download published models, run them and check their shapes, and run the examples
 	$(BIN)/python -m pytest --numprocesses 2 -m models
 
 test-slow: $(VENV)/.test $(addprefix $(VENV)/.,$(CUDA:nvrtc=cuda13))  ## Install from wheels, load CUDA's libraries, move 2 GiB, and run long loops

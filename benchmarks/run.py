@@ -20,6 +20,7 @@ SECTIONS = {
     "Shortcuts": "shortcuts.py",
     "A transformer block": "transformer.py",
     "Whole models": "models.py",
+    "Model files": "model_files.py",
     "PyTorch programs": "torch_programs.py",
     "Chains of ops": "chains.py",
     "scikit-learn": "estimators.py",

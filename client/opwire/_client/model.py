@@ -53,6 +53,7 @@ class LoadedModel:
 
     Attributes:
         inputs, outputs: Specs by name, in the model's order, with symbolic dims.
+        output_names: The name of each output that a run gives. One may repeat.
         constraints: What the inputs' sizes must meet.
     """
 
@@ -60,6 +61,7 @@ class LoadedModel:
         self._source, self._residence, model = source, residence, source.general.model
         self.inputs: Mapping[str, Spec] = dict(model.inputs)
         self.outputs: Mapping[str, Spec] = dict(model.outputs)
+        self.output_names = [name for name, _ in model.outputs]
         self.constraints = [each for each in model.constraints if not each.assumed]
 
     def _upload(self) -> Flow[None]:

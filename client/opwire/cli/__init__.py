@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from opwire._host.private_server import has_server, server_command
 from opwire._host.tables import printable
-from opwire.cli import ops, run, sessions, shape, status
+from opwire.cli import ops, protos, run, sessions, shape, status
 from opwire.cli.arguments import read_item
 from opwire_ops.errors import Error, Unavailable
 from opwire_ops.version import VERSION
@@ -24,6 +24,7 @@ examples:
   opwire serve
   opwire check --device cuda
   opwire run swiglu x.npy --out y.npy
+  opwire run model.onnx x=batch.npy --out y.npz
   opwire shape pad 'float32[N,3]' --attr paddings=1,2,0,0
   opwire shape model.onnx
   opwire ops warpctc
@@ -43,7 +44,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, (_, summary) in _SERVER_COMMANDS.items():
         commands.add_parser(name, help=summary)
-    for module in (run, shape, ops, status, sessions):
+    for module in (run, shape, ops, status, sessions, protos):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
             help=module.DESCRIPTION.partition("\n")[0],

@@ -115,3 +115,10 @@ def read_attrs(signature: Signature, pairs: Sequence[str]) -> dict[str, Any]:
             raise InvalidArgument(f"--attr {name} is given twice. Keep one.")
         attrs[name] = _read_value(text, declared.get(name))
     return attrs
+
+
+def is_model(word: str, inputs: Sequence[str]) -> bool:
+    """Whether the first argument names a model's file, and not an op."""
+    has_suffix = word.lower().endswith((".onnx", ".json", ".pdmodel"))
+    looks_like_one = has_suffix or (not inputs and ("." in word or os.sep in word))
+    return word not in OPS and (looks_like_one or os.path.isfile(word))

@@ -221,9 +221,11 @@ def write(path: Path, arrays: Mapping[str, HostArray]) -> None:
                     file.write(_npy_header(array))
                     array.tofile(file)
             elif kind_of(path) == ".npz":
-                with partial.open("wb") as file:
-                    np.savez(file, **arrays)  # type: ignore[arg-type]
-                with zipfile.ZipFile(partial, "a") as archive:
+                # np.savez takes names as keywords, and a model may call an output "file".
+                with zipfile.ZipFile(partial, "w") as archive:
+                    for name, array in arrays.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.save(member, array)
                     archive.comment = _zip_comment(arrays)
             else:
                 safetensors.numpy.save_file(dict(arrays), partial, _metadata(arrays))

@@ -2,22 +2,22 @@
 
 import argparse
 import json
-import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from opwire._client.client import Client
 from opwire._host.files import bad_file
 from opwire._host.onnx_file import opened
+from opwire._host.paddle_file import is_paddle, read_program
 from opwire.cli import arguments, inferences
-from opwire_ops.declaration.op import OPS
 from opwire_ops.errors import InvalidArgument, quote, suggestion
 from opwire_ops.inference import Rule
 from opwire_ops.spec import Spec
 
 DESCRIPTION = """\
-Infer the symbolic shapes of an op's outputs, or of an ONNX model.
+Infer the symbolic shapes of an op's outputs, or of an ONNX or Paddle model.
 
 An op's inputs come in its order (see `opwire ops OP`). Each is one of:
   'float32[N, 2 * H, 3]'    a dtype, and dims that are ints, names or expressions
@@ -32,6 +32,7 @@ examples:
   opwire shape one_hot 'int64[N]' 'int64[]=K+1'
   opwire shape unique 'int64[N]' --json
   opwire shape model.onnx --assume 'total == past + seq' --out annotated.onnx
+  opwire shape model.json
   opwire shape model.onnx --bind batch=8 --bind seq=128 --ask 'total <= 512'"""
 
 _SPEC = re.compile(r"\s*(\w+)\s*\[([^\[\]]*)\]\s*(?:=\s*\[?([^\[\]]*)\]?\s*)?")
@@ -41,7 +42,7 @@ _MAX_RULES_BYTES = 16 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("op", metavar="OP|MODEL", help="an op's name, or an ONNX file")
+    parser.add_argument("op", metavar="OP|MODEL", help="an op's name, or a model's file")
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help="the op's inputs")
     arguments.add_attrs(parser)
     parser.add_argument(
@@ -126,13 +127,6 @@ def _read_rules(path: Path) -> list[Rule]:
     return [Rule(**each) for each in listed]
 
 
-def _is_model(word: str, inputs: Sequence[str]) -> bool:
-    looks_like_one = word.lower().endswith(".onnx") or (
-        not inputs and ("." in word or os.sep in word)
-    )
-    return word not in OPS and (looks_like_one or os.path.isfile(word))
-
-
 def _connect(options: argparse.Namespace) -> Client:
     return arguments.connect(options, ["--services=shape"], timeout=None)
 
@@ -143,11 +137,14 @@ def _of_model(options: argparse.Namespace) -> str:
     rules = _read_rules(options.rules) if options.rules else ()
     bind = options.bind and _read_binding(options.bind)
     with opened(options.op, options.out):  # Paths are checked before a server starts.
-        pass
-    with _connect(options) as client:
-        found = client.infer_onnx(
-            options.op, options.assume or (), rules=rules, bind=bind, out=options.out
+        program = read_program(options.op) if is_paddle(options.op) else None
+    if program and options.out:
+        raise InvalidArgument(
+            "--out is for an ONNX model. A Paddle program cannot hold the shapes."
         )
+    with _connect(options) as client:
+        infer = client.infer_paddle if program else partial(client.infer_onnx, out=options.out)
+        found = infer(options.op, options.assume or (), rules=rules, bind=bind)
         answers = {question: client.ask(found, question) for question in options.ask}
     if options.json:
         return inferences.as_json(found, found.output_names, answers)
@@ -157,9 +154,7 @@ def _of_model(options: argparse.Namespace) -> str:
 def _of_op(options: argparse.Namespace) -> str:
     for flag in _MODEL_FLAGS:
         if getattr(options, flag):
-            raise InvalidArgument(
-                f"--{flag} is for an ONNX model, and {quote(options.op)} is no file."
-            )
+            raise InvalidArgument(f"--{flag} is for a model, and {quote(options.op)} is no file.")
     signature = arguments.find_signature(options.op, options)
     attrs = arguments.read_attrs(signature, options.attr)
     inputs = [*map(_read_spec, options.inputs)]
@@ -171,4 +166,4 @@ def _of_op(options: argparse.Namespace) -> str:
 
 
 def main(options: argparse.Namespace) -> None:
-    print(_of_model(options) if _is_model(options.op, options.inputs) else _of_op(options))
+    print(_of_model(options) if arguments.is_model(options.op, options.inputs) else _of_op(options))

@@ -77,7 +77,13 @@ def by_channel(bias: Array, rank: int) -> Array:
     return bias[(slice(None), *[None] * (rank - 2))]
 
 
-@routine(_TUNED_FROM, lambda out, x, weight, *_: out.size * (weight.size // len(weight)))
+def _work(out: Array, x: Array, weight: Array, *_: object) -> int:
+    """The multiply-adds, and as many as the plain form's copies and epilogue are worth."""
+    unfolded = out.size // len(weight) * x.shape[1] * math.prod(weight.shape[2:])
+    return int(out.size * (weight.size // len(weight)) + 256 * (unfolded + out.size))
+
+
+@routine(_TUNED_FROM, _work)
 def convolve(
     device: Device,
     out: Array,

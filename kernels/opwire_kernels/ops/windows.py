@@ -1,8 +1,9 @@
 """What the routines of convolutions, pools and attention share: windows, and work in blocks."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.interrupts import checkpoint
@@ -26,6 +27,11 @@ class Window(NamedTuple):
     after: tuple[int, ...]
 
     @classmethod
+    @functools.lru_cache(4096)
+    def _of(cls, *attrs: Any) -> "Window":
+        return cls(*zip(*window_axes(*attrs)))
+
+    @classmethod
     def of(
         cls,
         size: Sequence[int],
@@ -34,7 +40,7 @@ class Window(NamedTuple):
         dilation: Sequence[int],
     ) -> "Window":
         """The window that an op's checked attributes describe."""
-        return cls(*zip(*window_axes(size, stride, padding, dilation)))
+        return cls._of((*size,), (*stride,), (*padding,), (*dilation,))
 
     def in_3d(self) -> "Window":
         """This window, for arrays that `in_3d` has given three spatial axes."""

@@ -14,8 +14,8 @@ from opwire_shapes.contents.tensors import (
     Bounded,
     OneElement,
     SequenceSpec,
-    is_one_element,
     elements_of,
+    is_one_element,
     small_count,
     with_elements,
 )

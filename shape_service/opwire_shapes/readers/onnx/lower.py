@@ -207,7 +207,11 @@ def _widened(tensor: Tensor) -> Tensor:
     if tensor.dtype not in dtypes.HALF:
         return tensor
     wide: Any = tensor.unrounded or tensor.widened()
-    wide = wide.described(Spec.of(tensor.shape, wide.dtype)) if tensor.spec.dims else wide.described(wide.spec)
+    wide = (
+        wide.described(Spec.of(tensor.shape, wide.dtype))
+        if tensor.spec.dims
+        else wide.described(wide.spec)
+    )
     wide.elements, wide.source = tensor.elements, tensor.source
     return wide  # type: ignore[no-any-return]
 

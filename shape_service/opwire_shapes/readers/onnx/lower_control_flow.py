@@ -112,7 +112,9 @@ def _loop(
 
     def body(index: Tensor, before: list[Tensor]) -> Pass:
         given = [index.reshape(index_spec.shape), builder.full(flag_spec.shape, True, "bool")]
-        continues, *rest = lowerer.nested(trace, [*given, *with_changes(_unpacked(builder, before, carried))])
+        continues, *rest = lowerer.nested(
+            trace, [*given, *with_changes(_unpacked(builder, before, carried))]
+        )
         return Pass(continues, _packed([rest[n] for n in changing], carried), rest[len(state) :])
 
     if count and is_known(count) and number(count) == dtypes.INT64_MAX:

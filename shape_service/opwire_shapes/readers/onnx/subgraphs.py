@@ -17,9 +17,9 @@ from opwire_shapes.contents.tensors import (
     VARIES,
     OneElement,
     SequenceSpec,
-    is_one_element,
     common,
     elements_of,
+    is_one_element,
     with_elements,
 )
 from opwire_shapes.engine.values import Step, Value

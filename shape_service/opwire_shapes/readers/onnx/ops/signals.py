@@ -124,6 +124,9 @@ def lower_stft(
     signal, [step] = _as_complex(x) if x.rank == 3 else x, sizes(frame_step)
     [length] = window.shape if window else sizes(frame_length) if frame_length else x.shape[1:2]
     count = (x.shape[1] - length) // step + 1
+    # Vocoders take each bin's phase as atan(imag / real). In float32, a steady signal's upper bins
+    # can cancel to 0 / 0, where a runtime with a noisier transform gives a number.
+    signal = signal.astype("float64" if signal.dtype in dtypes.FLOAT else "complex128")
     starts = node.builder.arange(count).reshape((count, 1)) * step
     frames = ops.take(signal, starts + node.builder.arange(length), axis=1)
     return _spectrum(

@@ -1,8 +1,10 @@
 """The rule of Slice: the catalog's slice, except that ONNX reads a few bounds differently."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from opwire_ops.catalog.core.slicing import slice_length
+from opwire_ops.declaration.value import Value
 from opwire_ops.dtypes import INT64_MAX, INT64_MIN
 from opwire_ops.errors import CannotInfer
 from opwire_ops.spec import Spec
@@ -11,7 +13,7 @@ from opwire_shapes.contents import compute
 from opwire_shapes.contents.context import Context
 from opwire_shapes.contents.elements import Element, is_dim
 from opwire_shapes.lowering.builder import Tensor
-from opwire_shapes.lowering.operands import numbers, ops, sizes
+from opwire_shapes.lowering.operands import clipped, item, length_of, numbers, ops, sizes
 from opwire_shapes.readers.onnx.registry import FIRST, Lowered, Node, Result, lowering, rule
 
 _ENDLESS = range(10**9, 2**62)  # Exporters write such a bound for "to the end".
@@ -93,25 +95,56 @@ def _bounds(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
     return start, INT64_MIN if end in (2**31 - 1, INT64_MAX) else end
 
 
+def _bound_at(node: Node, given: Tensor, position: int) -> Value:
+    known = (given.elements or [None] * length_of(given))[position]
+    if known is None:
+        return item(given, 0, position).astype("int64")
+    return node.builder.full((), known, "int64")
+
+
+def _by_data(x: Value, axis: int, start: Value, end: Value, step: int, length: Dim | None) -> Value:
+    """A slice whose bounds come from data.
+
+    Only its length is read as a size. That mostly stays the same while its place moves, and so
+    does the plan.
+    """
+    size = x.shape[axis]
+    if step < 0:
+        end = ops.where(ops.equal(end, 2**31 - 1) | ops.equal(end, INT64_MAX), INT64_MIN, end)
+    first, last = (ops.where(bound < 0, bound + size, bound) for bound in (start, end))
+    top = size if step > 0 else size - 1
+    first, last = clipped(first, 0, top), clipped(last, -(step < 0), top)
+    if length is None:
+        [length] = sizes(ops.maximum(-ops.floor_divide(first - last, step), 0))
+    return ops.take(x, x.builder.arange(length) * step + first, axis=axis)
+
+
 @lowering("Slice")
 def lower_slice(
     node: Node,
-    x: Tensor,
+    x: Value,
     first: Tensor | None = None,
     last: Tensor | None = None,
     which: Tensor | None = None,
     stride: Tensor | None = None,
     *,
-    starts: Sequence[Dim] = (),
-    ends: Sequence[Dim] = (),
+    starts: Sequence[Any] = (),
+    ends: Sequence[Any] = (),
     axes: Sequence[int] = (),
 ) -> Lowered:
     if first and last:
-        starts, ends = (sizes(each, may_be_negative=True) for each in (first, last))
+        starts, ends = (each.elements or [None] * length_of(each) for each in (first, last))
     axes = numbers(which) if which else axes or range(len(starts))
     steps = numbers(stride) if stride else [1] * len(starts)
-    bounds = [*map(_bounds, (x.shape[axis] for axis in axes), starts, ends, steps)]
     if node.known_shape == x.shape and min(steps, default=1) > 0:
         return x
-    starts, ends = ([pair[side] for pair in bounds] for side in (0, 1))
-    return ops.slice(x, axes=axes, starts=starts, ends=ends, steps=steps)
+    for n, (axis, start, end, step) in enumerate(zip(axes, starts, ends, steps, strict=True)):
+        if first and last and None in (start, end):
+            bounds = _bound_at(node, first, n), _bound_at(node, last, n)
+            x = _by_data(
+                x, axis, *bounds, step, node.known_shape[axis] if node.known_shape else None
+            )
+        else:
+            start, end = _bounds(x.shape[axis], start, end, step)
+            x = ops.slice(x, axes=[axis], starts=[start], ends=[end], steps=[step])
+    return x

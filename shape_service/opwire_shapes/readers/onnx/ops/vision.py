@@ -20,7 +20,16 @@ from opwire_shapes.contents.context import Context
 from opwire_shapes.contents.elements import Element
 from opwire_shapes.contents.reals import Real
 from opwire_shapes.lowering.builder import Tensor
-from opwire_shapes.lowering.operands import clipped, item, length_of, numbers, on_axis, ops, refuse_if, sizes
+from opwire_shapes.lowering.operands import (
+    clipped,
+    item,
+    length_of,
+    numbers,
+    on_axis,
+    ops,
+    refuse_if,
+    sizes,
+)
 from opwire_shapes.readers.onnx.ops.shaping import fresh_dims
 from opwire_shapes.readers.onnx.registry import (
     FIRST,
