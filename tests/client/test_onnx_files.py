@@ -199,8 +199,8 @@ def test_the_command(shape, tmp_path):
     assert found["values"]["t"]["values"] == [-1, 2]
     assert found["memory"] == {
         "peak_bytes": 48,
-        "peak_node": "check",
-        "weight_bytes": 0,
+        "peak_node": "Concat:y",
+        "weight_bytes": 16,
         "exact": False,
     }
     assert found["answers"][0]["verdict"] == "yes"
@@ -215,7 +215,7 @@ def test_the_command(shape, tmp_path):
         (["m.onnx", "--bind", "N=3"], "Reshape (check)"),
         (["m.onnx", "--rules", "m.onnx"], "not JSON"),
         (["m.onnx", "float32[N]"], "takes no inputs"),
-        (["exp", "float32[N]", "--out", "x.onnx"], "--out is for an ONNX model"),
+        (["exp", "float32[N]", "--out", "x.onnx"], "--out is for a model"),
     ],
 )
 def test_the_command_refuses(shape, words, message):

@@ -60,6 +60,8 @@ def test_an_install_outside_the_checkout_runs(tmp_path, source):
     assert list(tmp_path.glob("env/lib/*/site-packages/opwire_kernels/cuda/source/thrust/**/*.h"))
     if source == "wheel":
         call("env/bin/opwire", "check", "--device", "cpu", cwd=tmp_path)
+        call("env/bin/opwire", "protos", "out", cwd=tmp_path)
+        assert (tmp_path / "out/opwire/v1/graph.proto").exists()
 
 
 _CLIENT_ALONE = """
@@ -97,6 +99,16 @@ def test_the_client_wheel_needs_little_and_does_everything_but_serve(tmp_path, s
     }
     assert shape == "float32[B * H]"
     assert "[1 2]" in run("env/bin/opwire", "run", "abs", "[-1, 2]").stdout
+    np.save(tmp_path / "x.npy", np.zeros((2, 3, 32, 32), "float32"))
+    for model in ("onnx/resnet_ts.onnx", "paddle/resnet/model.json"):
+        assert (
+            "float32[2, "
+            in run("env/bin/opwire", "run", ROOT / "tests/data" / model, "x.npy").stdout
+        )
+    assert run("env/bin/opwire", "protos", "out").returncode == 0
+    assert len([*tmp_path.glob("out/opwire/v1/*.proto")]) == len(
+        [*ROOT.glob("protos/*/v1/*.proto")]
+    )
 
 
 def test_both_distributions_have_the_same_floors():

@@ -5,7 +5,8 @@ import pytest
 
 import opwire as ow
 from support.annotations import check_annotations
-from support.onnx_models import MODELS, Runner, broken, check_shapes, feeds_for, path_of
+from support.onnx_models import MODELS, Runner, broken, check_shapes, feeds_for, path_of, symbols_of
+from support.published_models import PUBLISHED, published
 
 BY_NAME = {entry["id"]: entry for entry in MODELS}
 
@@ -20,8 +21,12 @@ def test_every_shape_is_exact_but_for_data(shapes, name, tmp_path):
     entry, out = BY_NAME[name], tmp_path / "annotated.onnx"
     inference = shapes.infer_onnx(path_of(entry), out=out)
     assert not inference.diagnostics
-    assert sum(symbol.data_dependent for symbol in inference.symbols) == entry.get("fresh", 0)
     model, annotated = onnx.load(path_of(entry)), onnx.load(out)
+    outer = [inference.values[name] for node in model.graph.node for name in node.output if name]
+    used = {name for spec in outer for dim in spec.dims or () for name in symbols_of(dim)}
+    has_loop = any(node.op_type == "Loop" for node in model.graph.node)
+    fresh = [s for s in inference.symbols if s.data_dependent and (s.name in used or not has_loop)]
+    assert len(fresh) == entry.get("fresh", 0)
     run = Runner(model)
     for binding in entry["bindings"] + entry.get("loose_bindings", []):
         assert not broken(inference, binding)
@@ -44,6 +49,19 @@ def test_every_shape_is_exact_but_for_data(shapes, name, tmp_path):
     for each in (model, annotated):
         del each.graph.value_info[:], each.graph.output[:]
     assert annotated == model
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_tensor_of_a_published_model_has_a_true_shape(shapes, name):
+    entry, inference = PUBLISHED[name], shapes.infer_onnx(published(name))
+    run = Runner(onnx.load(published(name)))
+    for binding in entry["bindings"]:
+        assert not broken(inference, binding)
+        arrays = run(feeds_for(entry, binding))
+        check_shapes(inference, arrays, binding)
+        specs = [inference.values[tensor] for tensor in arrays]
+        assert all(spec.dims is not None and spec.dtype != "unknown" for spec in specs)
 
 
 CONTRACTS = {

@@ -20,6 +20,7 @@ from opwire_protos.v1.tensor_pb2 import Tensor
 from opwire_server.check.cases.draw import Draw
 from opwire_server.check.cases.random_calls import GENERATORS
 from opwire_server.check.cases.random_graphs import ROUNDED, random_graph
+from support.paddle_programs import strange_program
 from support.random_onnx import random_model
 
 INTEGERS = [0, 0, 1, 1, -1, 2, -2, 3, 7, 64, 65, 255, 4096, 10**6, 2**31 - 1, 2**31, -(2**31)]
@@ -109,6 +110,16 @@ def _infer_onnx(rng):
     return shapes.InferOnnxRequest(model=model.SerializeToString(), annotate=rng.random() < 0.5)
 
 
+def _lower_model(rng):
+    if rng.random() < 0.3:
+        return shapes.LowerModelRequest(paddle=_infer_paddle(rng).program)
+    return shapes.LowerModelRequest(onnx=_infer_onnx(rng).model)
+
+
+def _infer_paddle(rng):
+    return shapes.InferPaddleRequest(program=strange_program(rng))
+
+
 def _ask(rng):
     symbols = [{"name": "N", "lower": {"size": 1}, "label": "batch size"}, {"name": "M"}]
     known, questions = [{"text": "N % 2 == 0"}, {"text": "M <= N"}], [{"text": "M // 2 <= N"}]
@@ -130,6 +141,8 @@ SOURCES = [
     ("ShapeService/InferGraph", lambda rng: shapes.InferGraphRequest(graph=_graph(rng)[0]), 10),
     ("ShapeService/Decompose", lambda rng: shapes.DecomposeRequest(graph=_graph(rng)[0]), 5),
     ("ShapeService/InferOnnx", _infer_onnx, 6),
+    ("ShapeService/InferPaddle", _infer_paddle, 1),
+    ("ShapeService/LowerModel", _lower_model, 3),
     ("ShapeService/Ask", _ask, 3),
 ]
 

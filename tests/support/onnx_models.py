@@ -11,6 +11,7 @@ from support.cases import ROOT, load
 from support.expressions import evaluate
 
 MODELS = load("onnx/models.jsonl")
+_OTHER_DOMAINS = '"acme" : 1, "com.microsoft" : 1, "ai.onnx.ml" : 3'
 
 
 def path_of(entry):
@@ -27,7 +28,7 @@ def build(inputs, body, opset=19, more="", **constants):
     for name, value in constants.items():
         kind = f"int64[{len(value)}]" if isinstance(value, list) else "int64"
         body = f"{name} = Constant<value = {kind} {{{str(value).strip('[]')}}}>() {body}"
-    header = f'<ir_version: 9, opset_import: ["" : {opset}, "acme" : 1]>'
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, {_OTHER_DOMAINS}]>'
     model = onnx.parser.parse_model(f"{header} g ({inputs}) => (float y) {{ {body} }} {more}")
     model.graph.output[0].ClearField("type")
     return model
@@ -56,6 +57,27 @@ def random_feeds(model, binding, rng):
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         feeds[each.name] = np.array(rng.normal(0, 2, shape)).astype(dtype)
     return feeds
+
+
+def peer(model):
+    """ONNX Runtime, unoptimised, as a function from feeds to the outputs of a path or a model."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    session = ort.InferenceSession(source, options)
+    return lambda feeds: session.run(None, feeds)
+
+
+def assert_same(got, wanted, tolerance=1e-4):
+    """Floats may differ by `tolerance` times the largest of their array."""
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        if theirs.dtype.kind != "f":
+            np.testing.assert_array_equal(ours, theirs)
+            continue
+        largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=1e-3)
+        np.testing.assert_allclose(ours, theirs, 0, tolerance * float(largest))
 
 
 class Runner:

@@ -159,7 +159,7 @@ class Model(LoadedModel):
         if (held := self._held)[0] is not handles:
             # Nothing is recorded on these, so they need no true Specs.
             self._held = held = handles, [SessionValue(session, _ANY, each) for each in handles]
-        given = [
+        given: list[Any] = [
             session.snapshot(_new_seed()) if n == SEED else values[n] for n in chosen.arguments
         ]
         outputs = [s if s.is_concrete else Spec.of(_UNSIZED, s.dtype) for s in chosen.outputs]

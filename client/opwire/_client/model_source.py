@@ -183,7 +183,7 @@ def open_source(
         request = LowerModelRequest(paddle=paddle_file.read_program(model))
         if weights is None and isinstance(model, str | os.PathLike):
             weights = Path(model).with_suffix(".pdiparams")
-        path = weights and Path(weights).absolute()
+        path = Path(weights).absolute() if weights else None
         source = _FileSource(
             connection, request, lambda: paddle_file.weights_in(path) if path else {}
         )

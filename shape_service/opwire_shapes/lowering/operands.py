@@ -42,6 +42,11 @@ class NeedsValue(CannotInfer):
         self.tensor = tensor
 
 
+def with_absent(inputs: Sequence[Any], count: int) -> list[Any]:
+    """The first `count` inputs, with None for those that the node leaves out."""
+    return [*inputs, *[None] * count][:count]
+
+
 def is_known(tensor: Tensor) -> bool:
     """Whether `numbers` can give its elements."""
     known = tensor.elements
@@ -60,7 +65,7 @@ def number(tensor: Tensor) -> Any:
     return only
 
 
-def length_of(tensor: Tensor) -> int:
+def length_of(tensor: Value) -> int:
     if not isinstance(count := tensor.spec.count, int):
         raise CannotInfer(f"the length of {tensor.spec} must be known before the model runs.")
     if count > MAX_VALUES:
@@ -74,9 +79,10 @@ def _as_size(scalar: Value) -> Dim:
     return ops.sequence_mask(nothing, scalar, out_dtype="bool").shape[1]
 
 
-def sizes(tensor: Tensor, may_be_negative: bool = False) -> list[Dim]:
+def sizes(tensor: Value, may_be_negative: bool = False) -> list[Dim]:
     """The elements of a small tensor as dims. Those that depend on data are read at each run."""
     found: list[Dim] = []
+    assert isinstance(tensor, Tensor)
     for n, known in enumerate(tensor.elements or [None] * length_of(tensor)):
         if known is not None:
             found.append(int(known) if isinstance(known, float) else known)

@@ -339,7 +339,10 @@ def _expansion(
     schema: Schema, node: NodeProto, attributes: Sequence[AttributeProto], step: Step
 ) -> FunctionProto | None:
     """The schema's function for a node that no lowering takes."""
-    entry, specs = LOWERINGS.get(schema.name), [value and value.spec for value in step.inputs]
+    entry, specs = (
+        LOWERINGS.get(schema.name),
+        [value.spec if value else None for value in step.inputs],
+    )
     if schema.name in CONTROL_FLOW or (entry and not entry.covers):
         return None
     schema.check_counts(specs, len(node.output))

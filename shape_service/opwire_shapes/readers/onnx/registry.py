@@ -45,7 +45,7 @@ class Lowering(NamedTuple):
     """An op's lowering.
 
     Attributes:
-        widens: It gets inputs of half precision as float32, so that a chain of such ops rounds once.
+        widens: It gets half precision as float32, so that a chain of such ops rounds once.
         covers: Whether it takes a node with these attributes and input Specs. If not, the schema's
             function does.
     """

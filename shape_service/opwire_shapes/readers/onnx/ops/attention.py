@@ -8,7 +8,7 @@ from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, equal
 from opwire_shapes.contents.context import Context
 from opwire_shapes.lowering.builder import Tensor
-from opwire_shapes.lowering.operands import ops
+from opwire_shapes.lowering.operands import ops, with_absent
 from opwire_shapes.readers.onnx.registry import Lowered, Node, Result, Shape, lowering, rule
 
 
@@ -55,7 +55,7 @@ def attention(
     ]
 
 
-def split_heads(x: Value, heads: int) -> Value:
+def split_heads(x: Value, heads: Dim) -> Value:
     """``[batch, length, hidden]`` as ``[batch, heads, length, head size]``, unless it is so."""
     if x.rank == 4:
         return x
@@ -69,7 +69,7 @@ def merged_heads(x: Value) -> Value:
 
 def _is_plain(attrs: Mapping[str, Any], inputs: Sequence[Spec | None]) -> bool:
     """Whether the catalog's attention computes all that the node asks for."""
-    _, k, _, mask, past, _, lengths = (*inputs, *[None] * 4)[:7]
+    _, k, _, mask, past, _, lengths = with_absent(inputs, 7)
     has_window = any(attrs.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
     if lengths or has_window or attrs["softcap"] or any(attrs["outputs"][3:]):
         return False

@@ -264,7 +264,7 @@ def unique(ctx: Context, x: Spec, *, axis: int | None = None) -> Result:
 
 
 @lowering("Unique")
-def lower_unique(node: Node, x: Tensor, *, sorted: int, axis: int | None = None) -> Lowered:
+def lower_unique(node: Node, x: Value, *, sorted: int, axis: int | None = None) -> Lowered:
     items, firsts, inverse, counts = ops.unique.outputs(x, axis=axis)
     inverse = inverse.reshape([inverse.spec.count])
     if sorted:

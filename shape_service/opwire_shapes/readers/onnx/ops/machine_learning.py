@@ -103,7 +103,8 @@ def one_hot_encoder(
 
 @rule("FeatureVectorizer", domain=ML)
 def feature_vectorizer(ctx: Context, *inputs: Spec, inputdimensions: Sequence[int] = ()) -> Result:
-    return inputs[0].shape[0] if inputs[0].rank > 1 else 1, sum(inputdimensions)
+    width = sum(inputdimensions)
+    return inputs[0].shape[0] if inputs[0].rank > 1 else 1, width
 
 
 @rule("DictVectorizer", domain=ML, ranked=NONE)
@@ -161,6 +162,6 @@ def classifier(
     prob_a: Sequence[float] | None = None,
 ) -> Result:
     rows, count = _rows(ctx, x), len(classlabels_strings or classlabels_ints or classlabels_int64s)
-    if op == "SVMClassifier" and sum(vectors_per_class) and prob_a is None and count > 2:
+    if op == "SVMClassifier" and any(vectors_per_class) and prob_a is None and count > 2:
         count = count * (count - 1) // 2  # A score for each pair of classes.
     return [Spec.of([rows], "string" if classlabels_strings else "int64"), (rows, count)]

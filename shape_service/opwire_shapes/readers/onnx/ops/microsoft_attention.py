@@ -16,6 +16,7 @@ from opwire_shapes.lowering.operands import (
     ops,
     refuse_if,
     sizes,
+    with_absent,
 )
 from opwire_shapes.readers.onnx.ops.attention import by_head, head_size, merged_heads, split_heads
 from opwire_shapes.readers.onnx.ops.layout import padded
@@ -47,7 +48,10 @@ def attention(
         (x.rank, weights.rank) == (3, 2), "the input must be [B, S, H], and the weights a matrix"
     )
     ctx.require(not past or past.rank == 5, "past must be [2, B, heads, length, head size]")
-    (batch, length, hidden), width = x.shape, (qkv_hidden_sizes or [weights.shape[1] // 3])[-1]
+    (batch, length, hidden), width = (
+        x.shape,
+        qkv_hidden_sizes[-1] if qkv_hidden_sizes else weights.shape[1] // 3,
+    )
     ctx.equal(hidden, weights.shape[0], "the weights must have a row for each feature")
     total = length + (past.shape[3] if past else 0)
     present = (2, batch, num_heads, total, head_size(ctx, width, num_heads))
@@ -114,7 +118,7 @@ def lower_attention(
 ) -> Lowered:
     refuse_if(do_rotary or past_present_share_buffer, "with do_rotary or a shared buffer")
     projected = x @ weights + bias if bias else x @ weights
-    widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    widths: Sequence[Dim] = [*qkv_hidden_sizes] or [weights.shape[1] // 3] * 3
     q, *kv = (split_heads(each, num_heads) for each in _pieces(projected, widths))
     if past:
         kv = [ops.concat(item(past, 0, n), each, axis=2) for n, each in enumerate(kv)]
@@ -136,7 +140,7 @@ def multi_head_attention(
     keys, values, past = (
         by_head(ctx, k, num_heads),
         by_head(ctx, v, num_heads),
-        (*others, *[None] * 4)[3],
+        with_absent(others, 4)[3],
     )
     ctx.require(not past or past.rank == 4, "past_key must have four dims")
     total = keys[2] + (past.shape[2] if past else 0)
@@ -158,7 +162,7 @@ def lower_multi_head_attention(
     mask_filter_value: float = _MASKED,
     scale: float = 0.0,
 ) -> Lowered:
-    *qkv, bias, mask, attention_bias, past_key, past_value = (*inputs, *[None] * 7)[:8]
+    *qkv, bias, mask, attention_bias, past_key, past_value = with_absent(inputs, 8)
     refuse_if(None in qkv or any(inputs[8:]), "with packed inputs or a shared buffer")
     if bias:  # Keys and values that come by head have theirs already.
         widths = [each.shape[2] if each.rank == 3 else num_heads * each.shape[3] for each in qkv]
@@ -204,7 +208,7 @@ def lower_rotary_embedding(
     sin: Tensor,
     *,
     interleaved: int = 0,
-    num_heads: Any = 0,
+    num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
     is_packed_batching: int = 0,
@@ -262,7 +266,7 @@ def lower_group_query_attention(
     softcap: float = 0.0,
     smooth_softmax: int = -1,
 ) -> Lowered:
-    *qkv, past_key, past_value, last_places, total, cos, sin = (*inputs, None, None)[:9]
+    *qkv, past_key, past_value, last_places, total, cos, sin = with_absent(inputs, 9)
     refuse_if(
         softcap or smooth_softmax == 1 or any(inputs[9:]), "with softcap, or inputs after sin_cache"
     )

@@ -15,6 +15,7 @@ from opwire_shapes.lowering.operands import (
     clipped,
     ops,
     refuse_if,
+    with_absent,
 )
 from opwire_shapes.readers.onnx.ops.elementwise import ACTIVATIONS
 from opwire_shapes.readers.onnx.ops.linalg import gemm, lower_gemm, scaled
@@ -198,7 +199,7 @@ def lower_skip_norm(
     epsilon: float = 1e-12,
 ) -> Lowered:
     centres = op == "SkipLayerNormalization"
-    shift, bias = (*others, None, None)[:2] if centres else (None, *others, None)[:2]
+    shift, bias = with_absent(others, 2) if centres else (None, *others, None)[:2]
     total = x + bias + skip if bias else x + skip
     return [*normalized(total, scale, shift, -1, epsilon, centres), total]
 
@@ -210,7 +211,7 @@ def embed_norm(
     ctx.require(
         ids.rank == words.rank == places.rank == 2, "the ids and the tables must be matrices"
     )
-    mask, positions = (*others[3:], None, None)[:2]
+    mask, positions = with_absent(others[3:], 2)
     for each in filter(None, (segments, mask)):
         ctx.same_shape(each.shape, ids.shape, "the segments and the mask must be like the ids")
     if not positions:
@@ -223,7 +224,7 @@ def embed_norm(
 def lower_embed_norm(
     node: Node, *inputs: Any, epsilon: float = 1e-12, mask_index_type: int = 1
 ) -> Lowered:
-    ids, segments, words, places, kinds, scale, bias, mask, positions = (*inputs, None, None)[:9]
+    ids, segments, words, places, kinds, scale, bias, mask, positions = with_absent(inputs, 9)
     total = ops.take(words, ids)
     total += ops.take(places, positions) if positions else along(places, 0, 0, ids.shape[1])
     total = total + ops.take(kinds, segments) if segments else total

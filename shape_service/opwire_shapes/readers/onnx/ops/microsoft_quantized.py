@@ -12,6 +12,7 @@ from opwire_shapes.lowering.operands import (
     ops,
     refuse_if,
     vector,
+    with_absent,
 )
 from opwire_shapes.readers.onnx.ops.elementwise import ACTIVATIONS
 from opwire_shapes.readers.onnx.ops.quantization import (
@@ -138,7 +139,7 @@ def binary(
 
 @lowering("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def lower_binary(node: Node, *inputs: Any, op: str, out_dtype: str) -> Lowered:
-    a, b, (scale, zero) = _real(*inputs[:3]), _real(*inputs[3:6]), (*inputs, None)[6:8]
+    a, b, (scale, zero) = _real(*inputs[:3]), _real(*inputs[3:6]), with_absent(inputs[6:], 2)
     return _stored(a + b if op == "QLinearAdd" else a * b, scale, zero, out_dtype)
 
 
@@ -149,7 +150,7 @@ def unary(ctx: Context, x: Spec, *_: Spec | None) -> Result:
 
 @lowering("QLinearLeakyRelu", "QLinearSigmoid", domain=MICROSOFT)
 def lower_unary(node: Node, *inputs: Any, op: str, out_dtype: str, alpha: float = 0.01) -> Lowered:
-    x, (scale, zero) = _real(*inputs[:3]), (*inputs, None)[3:5]
+    x, (scale, zero) = _real(*inputs[:3]), with_absent(inputs[3:], 2)
     out = ops.sigmoid(x) if op == "QLinearSigmoid" else ACTIVATIONS["LeakyRelu"](x, alpha)
     return _stored(out, scale, zero, out_dtype)
 

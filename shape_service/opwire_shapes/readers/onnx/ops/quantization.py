@@ -20,6 +20,7 @@ from opwire_shapes.lowering.operands import (
     numbers,
     on_axis,
     ops,
+    with_absent,
 )
 from opwire_shapes.readers.onnx.ops.windows import Ints, convolved
 from opwire_shapes.readers.onnx.registry import (
@@ -187,9 +188,9 @@ def lower_integer_conv(
 ) -> Lowered:
     window = (auto_pad, group, strides, dilations, pads)
     if op == "ConvInteger":
-        x, w, x_zero, w_zero = (*inputs, None, None)[:4]
+        x, w, x_zero, w_zero = with_absent(inputs, 4)
         return _integer_conv(x, w, x_zero, w_zero, *window)
-    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = (*inputs, None)[:9]
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = with_absent(inputs, 9)
     sums = _integer_conv(x, w, x_zero, w_zero, *window)
     sums = sums + on_axis(bias, 1, x.rank) if bias else sums
     factor = on_axis(x_scale.reshape(()) * w_scale / scale.reshape(()), 1, x.rank)

@@ -16,6 +16,7 @@ from opwire_shapes.lowering.operands import (
     moved,
     ops,
     refuse_if,
+    with_absent,
 )
 from opwire_shapes.readers.onnx.ops.elementwise import ACTIVATIONS
 from opwire_shapes.readers.onnx.registry import (
@@ -161,7 +162,7 @@ def lower_recurrent(
     input_forget: int = 0,
     linear_before_reset: int = 0,
 ) -> Lowered:
-    bias, lengths, *initial, peepholes = (*others, *[None] * 5)[:5]
+    bias, lengths, *initial, peepholes = with_absent(others, 5)
     x, (defaults, order) = moved(x, 1, 0) if layout else x, _CELLS[op]
     count, rows, zeros = 1 + (direction == "bidirectional"), r.shape[1], node.builder.full
     if not isinstance(rows // r.shape[2], int):

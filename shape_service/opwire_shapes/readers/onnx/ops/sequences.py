@@ -73,7 +73,7 @@ def _place(series: Items | Stack, position: Tensor | None, default: int) -> int 
     """A position, if it is a constant one in a list."""
     if isinstance(series, Stack) or (position and not is_known(position)):
         return None
-    return number(position) if position else default  # type: ignore[no-any-return]
+    return number(position) if position else default
 
 
 def _an_item(ctx: Context, series: SequenceSpec) -> Spec:

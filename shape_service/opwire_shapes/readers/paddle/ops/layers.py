@@ -287,7 +287,7 @@ def _plain_cell(
     mode: str,
     reverse: bool,
 ) -> list[str]:
-    tensors = (*weights[:2], g("Concat", *weights[2:], axis=0), first)
+    tensors: Sequence[Operand] = (*weights[:2], g("Concat", *weights[2:], axis=0), first)
     w, r, bias, initial = (g("Unsqueeze", each, [0]) for each in tensors)
     attrs = {
         "activations": [mode.removeprefix("RNN_").title()],
