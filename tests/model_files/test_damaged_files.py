@@ -1,4 +1,4 @@
-"""Damaged, strange and oversized model files get a quick error, from a server with little memory."""
+"""Damaged, strange and oversized model files get a quick error from a server with little memory."""
 
 import json
 import random

@@ -48,7 +48,7 @@ def test_a_cache_stays_on_the_worker_and_one_plan_serves_its_lengths(client):
     trips = profile.round_trips
     assert len(trips) == 24
     assert not any(span.kind == "planning" for trip in trips[8:] for span in trip.spans)
-    assert max(trip.sent + trip.received for trip in trips[1:]) < 4000
+    assert max(trip.sent_bytes + trip.received_bytes for trip in trips[1:]) < 4000
 
 
 def test_an_output_whose_size_depends_on_data_has_it(client):
@@ -190,7 +190,7 @@ def test_a_large_weight_goes_in_pieces(client, tmp_path, monkeypatch, is_externa
     monkeypatch.setattr(residence, "_BATCH_BYTES", 50_000)
     with ow.profile() as profile:
         model = client.load(linear(tmp_path, save_as_external_data=is_external))
-    assert max(trip.sent for trip in profile.round_trips) < 51_000
+    assert max(trip.sent_bytes for trip in profile.round_trips) < 51_000
     assert_same(model.run([X]), [X @ WEIGHT])
 
 
@@ -201,7 +201,7 @@ def test_a_graph_loads_with_its_constants_and_constraints(client):
     model = client.load(graph)
     with ow.profile() as profile:
         assert_same(model.run([X]), client.run(graph, [X]))
-    assert profile.round_trips[0].sent < WEIGHT.nbytes // 10
+    assert profile.round_trips[0].sent_bytes < WEIGHT.nbytes // 10
     with pytest.raises(ow.ShapeError, match="but M = 7"):
         model(np.ones((1, 7), "float32"))
 

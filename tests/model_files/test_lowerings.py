@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import opwire as ow
 from support.onnx_models import assert_same, build, peer, random_feeds
 
 SIZES = [{"N": 3, "M": 5}, {"N": 1, "M": 1}, {"N": 6, "M": 2}]
@@ -38,6 +39,10 @@ SIZES_FROM_DATA = {
     "range": f"{POSITIVE} n = Squeeze(k) y = Range(n, nine, two)",
     "slice": f"{ZERO} p = Greater(x, z) c = Cast<to = 7>(p) n = ReduceSum(c) m = Reshape(n, one) "
     "b = Sub(m, three) y = Slice(x, b, m, one) y2 = Slice(x, m, b, one, back)",
+    "squeeze": (
+        f"{ZERO} w = Concat<axis = 0>(x, x) p = Greater(w, z) f = Reshape(p, back) "
+        "at = NonZero(f) y = Squeeze(at)"
+    ),
     "pad": f"{POSITIVE} w = Concat<axis = 0>(k, one, one, k) y = Pad(x, w)",
     "tile": f"{POSITIVE} w = Concat<axis = 0>(k, one) y = Tile(x, w)",
 }
@@ -118,7 +123,7 @@ def test_recurrent_layers_on_uneven_sequences(client, op, attrs):
     rows = {"LSTM": 12, "GRU": 9, "RNN": 3}[op]
     text = f'y, y2 = {op}<hidden_size = 3, direction = "bidirectional"{attrs}>(x, w, r, b, n)'
     model = build(SEQUENCE.format(rows, 2 * rows), text)
-    check(client, model, SIZES, lambda _, s: {"n": np.arange(s["N"]) % s["M"] + 1}, 1e-3)
+    check(client, model, SIZES, lambda _, s: {"n": np.arange(1, s["N"] + 1) % (s["M"] + 1)}, 1e-3)
 
 
 HIDDEN = "float[N, M, 8] x"
@@ -133,7 +138,8 @@ MICROSOFT = {
     "SkipSimplifiedLayerNormalization": (VECTORS, 'y, "", "", y2 = {}<epsilon = 0.1>(x, s, g, b)'),
     "FusedMatMul": (
         VECTORS,
-        "y = {0}<alpha = 0.5, transB = 1>(x, s) y2 = {0}<transA = 1, transBatchA = 1, transBatchB = 1>(x, s)",
+        "y = {0}<alpha = 0.5, transB = 1>(x, s) y2 = {0}<transA = 1, transBatchA = 1, "
+        "transBatchB = 1>(x, s)",
     ),
     "FusedGemm": (
         "float[N, M] x, float[4, M] w",
@@ -141,11 +147,13 @@ MICROSOFT = {
     ),
     "FusedConv": (
         "float[N, 2, M, 4] x, float[2, 2, 3, 3] w, float[2] b",
-        'y = {}<pads = [1, 1, 1, 1], activation = "HardSigmoid", activation_params = [0.1, 0.4]>(x, w, b, x)',
+        'y = {}<pads = [1, 1, 1, 1], activation = "HardSigmoid", activation_params = [0.1, '
+        "0.4]>(x, w, b, x)",
     ),
     "Attention": (
         f"{HIDDEN}, float[8, 24] w, float[24] b, int32[N] n, int32[N, M] mask",
-        "y = {0}<num_heads = 2>(x, w, b, n) y2 = {0}<num_heads = 4, unidirectional = 1>(x, w, b, mask)",
+        "y = {0}<num_heads = 2>(x, w, b, n) y2 = {0}<num_heads = 4, unidirectional = 1>(x, "
+        "w, b, mask)",
     ),
     "MultiHeadAttention": (
         f"{VECTORS}, float[24] bias, float[N, 2, 3, 4] past",
@@ -156,9 +164,11 @@ MICROSOFT = {
         "y = {0}(x, mask, c, s) y2 = {0}<interleaved = 1>(x, mask, c, s)",
     ),
     "GroupQueryAttention": (
-        "float[1, M, 32] x, float[1, M, 16] k, float[1, 1, N, 16] past, int32[1] last, int32 total, "
+        "float[1, M, 32] x, float[1, M, 16] k, float[1, 1, N, 16] past, int32[1] last, "
+        "int32 total, "
         "float[9, 8] c, float[9, 8] s",
-        "y, y2, y3 = {}<num_heads = 2, kv_num_heads = 1, do_rotary = 1>(x, k, k, past, past, last, total, c, s)",
+        "y, y2, y3 = {}<num_heads = 2, kv_num_heads = 1, do_rotary = 1>(x, k, k, past, past, "
+        "last, total, c, s)",
     ),
     "EmbedLayerNormalization": (
         "int32[N, M] mask, float[9, 8] w, float[8] g",
@@ -171,7 +181,8 @@ MICROSOFT = {
     ),
     "MatMulNBits": (
         "float[N, 40] x, uint8[3, 3, 8] w, float[9] s, uint8[6] z",
-        "y = {0}<K = 40, N = 3, block_size = 16>(x, w, s) y2 = {0}<K = 40, N = 3, block_size = 16>(x, w, s, z)",
+        "y = {0}<K = 40, N = 3, block_size = 16>(x, w, s) y2 = {0}<K = 40, N = 3, "
+        "block_size = 16>(x, w, s, z)",
     ),
     **dict.fromkeys(
         ("QLinearAdd", "QLinearMul"),
@@ -205,8 +216,10 @@ def test_microsoft_ops(client, op):
     [
         "y = ai.onnx.ml.Scaler<offset = [1.0], scale = [0.5]>(x)",
         *(f'y = ai.onnx.ml.Normalizer<norm = "{norm}">(x)' for norm in ("MAX", "L1", "L2")),
-        "y = ai.onnx.ml.LinearRegressor<targets = 2, coefficients = [1.0, 2.0, 3.0, 4.0], intercepts = [1.0, 0.5]>(x)",
-        "g = Constant<value = float[2] {2, 3}>() y = SimplifiedLayerNormalization<axis = -1, epsilon = 0.1>(x, g)",
+        "y = ai.onnx.ml.LinearRegressor<targets = 2, coefficients = [1.0, 2.0, 3.0, 4.0], "
+        "intercepts = [1.0, 0.5]>(x)",
+        "g = Constant<value = float[2] {2, 3}>() y = SimplifiedLayerNormalization<axis = -1, "
+        "epsilon = 0.1>(x, g)",
     ],
 )
 def test_other_ops_with_no_node_tests(client, text):
@@ -232,7 +245,10 @@ def test_integer_products_are_exact_at_their_extremes(client, depth, dtypes):
 
 def test_random_ops_differ_by_run_node_and_pass(client):
     loop = body("h", "g, drawn", "on = Identity(go) g = Identity(h) drawn = RandomUniformLike(h)")
-    text = f'a = RandomUniformLike(x) z, b = Loop<{loop}>(two, "", x) c = Unsqueeze(a, zero) y = Concat<axis = 0>(b, c)'
+    text = (
+        f'a = RandomUniformLike(x) z, b = Loop<{loop}>(two, "", x) c = Unsqueeze(a, zero) '
+        "y = Concat<axis = 0>(b, c)"
+    )
     model = client.load(build("float[N] x", text, two=2, zero=[0]))
     draws = np.concatenate([model.run([np.zeros(4000, "float32")])[0] for _ in range(2)])
     assert np.abs(np.corrcoef(draws) - np.eye(6)).max() < 0.1
@@ -249,3 +265,35 @@ def test_a_sparse_weight(client):
     )
     model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2, 3]))
     assert client.load(model).run([[[0.0]]])[0].tolist() == [[0, 7, 0], [0, 0, 8]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a = Slice(x, zero, n) y = MatMul(a, x)",
+        "a = ConstantOfShape(n) y = MatMul(a, x)",
+        "z = Squeeze(zero) m = Squeeze(n) o = Size(n) r = Range(z, m, o) a = Cast<to = 1>(r) "
+        "y = MatMul(a, x)",
+    ],
+)
+def test_a_later_requirement_does_not_replace_a_size_from_data(client, text):
+    model = client.load(build("float[3] x, int64[1] n", text, zero=[0]))
+    assert model.run([[1, 2, 3], [3]])[0].shape == ()
+    with pytest.raises(ow.ShapeError, match="MatMul"):
+        model.run([[1, 2, 3], [2]])
+
+
+def test_half_floats_are_compared_as_they_are_stored(client):
+    text = "a = Sigmoid(x) b = MaxPool<kernel_shape = [3], pads = [1, 1]>(a) y = Equal(a, b)"
+    model = client.load(build("float16[1, 1, N] x", text))
+    assert model.run([[[[0.1, 0.7, 0.3]]]])[0].tolist() == [[[False, True, False]]]
+
+
+def test_a_seed_gives_the_same_run_but_other_passes(client):
+    loop = body(
+        "h", "g, r", "on = Identity(go) g = Identity(h) r = RandomUniformLike<seed = 1.0>(h)"
+    )
+    model = client.load(build("float x", f'z, y = Loop<{loop}>(n, "", x)', n=3))
+    first, second = (model.run([0])[0].tolist() for _ in range(2))
+    assert first == second
+    assert len(set(first)) == 3

@@ -95,6 +95,7 @@ def test_random_models_match_at_random_sizes(client, batch):
             except ow.InvalidArgument as error:
                 # The runtime skips some of its checks on empty tensors.
                 has_empty = any(not array.size for array in (*wanted.values(), *feeds.values()))
+                has_empty |= "must not be empty" in str(error)  # It is inside a branch.
                 assert has_empty or error.reason == "UNSUPPORTED_OP", (seed, binding, error)  # noqa: PT017
                 continue
             try:

@@ -12,7 +12,10 @@ def constant(name, *shape):
 
 
 def choice(first, second):
-    return f"y = If<then_branch = t () => (a) {{ {first} }}, else_branch = e () => (a) {{ {second} }}>(c)"
+    return (
+        f"y = If<then_branch = t () => (a) {{ {first} }}, else_branch = e () => (a) "
+        f"{{ {second} }}>(c)"
+    )
 
 
 def test_constant_nodes_are_weights(shapes):
@@ -29,7 +32,7 @@ def test_a_branchs_weights_and_tensors_count(shapes):
     ]
     assert {each.weight_bytes for each in found} == {4 * 4 * 110}
     assert [(each.peak_bytes, each.exact) for each in found] == [
-        (3329, False),
+        (3333, False),
         (3329, True),
         (449, True),
     ]
@@ -90,10 +93,14 @@ def test_residuals_around_unknown_ops_add_constraints_in_proportion(shapes):
         "y = OneHotEncoder<cats_int64s = [1, 2, 3]>(x)",
         'y = LabelEncoder<keys_floats = [1.0], values_strings = ["a"]>(x)',
         "y = FeatureVectorizer<inputdimensions = [2, 2]>(x, x)",
-        "y, z = LinearClassifier<classlabels_ints = [0, 1], coefficients = [1.0, 2.0], intercepts = [0.0]>(x)",
-        'y, z = LinearClassifier<classlabels_strings = ["a", "b", "c"], coefficients = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0], intercepts = [0.0, 0.0, 0.0]>(x)',
-        "y = SVMRegressor<coefficients = [1.0, 2.0], rho = [0.0], kernel_params = [1.0, 0.0, 1.0]>(x)",
-        "y, z = SVMClassifier<classlabels_ints = [0, 1, 2, 3], vectors_per_class = [1, 1, 1, 1], kernel_params = [1.0, 0.0, 1.0], "
+        "y, z = LinearClassifier<classlabels_ints = [0, 1], coefficients = [1.0, 2.0], "
+        "intercepts = [0.0]>(x)",
+        'y, z = LinearClassifier<classlabels_strings = ["a", "b", "c"], coefficients = [1.0, '
+        "2.0, 3.0, 4.0, 5.0, 6.0], intercepts = [0.0, 0.0, 0.0]>(x)",
+        "y = SVMRegressor<coefficients = [1.0, 2.0], rho = [0.0], kernel_params = [1.0, 0.0, "
+        "1.0]>(x)",
+        "y, z = SVMClassifier<classlabels_ints = [0, 1, 2, 3], vectors_per_class = [1, 1, 1, "
+        "1], kernel_params = [1.0, 0.0, 1.0], "
         f"support_vectors = {[1.0] * 8}, coefficients = {[1.0] * 12}, rho = {[0.0] * 6}>(x)",
     ],
 )

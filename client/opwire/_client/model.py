@@ -3,7 +3,6 @@
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -144,10 +143,8 @@ class Model(LoadedModel):
         return self._session.adopt(given)
 
     def _record(self, feeds: Mapping[str, Cell | HostArray]) -> list[SessionValue]:
-        if trace := tracing.get():
-            with suppress(InvalidArgument):  # After a failed read, jit runs the function plainly.
-                trace.compute([trace.number(0, "int64")], fetch=True)
-            raise InvalidArgument("ow.capture cannot record a loaded model.", "NO_VALUE")
+        if tracing.get():  # After this error, jit runs the function plainly.
+            raise InvalidArgument("ow.capture cannot record a loaded model.")
         session, values = self._session, {n: self._value(n, each) for n, each in feeds.items()}
         session.settle([*values.values()])
         specs = {name: value.spec for name, value in values.items()}

@@ -107,7 +107,7 @@ class _Run:
     def _walk_with(self, may_assume: bool) -> None:
         budget, is_unconditional = self._options.budget, self._frontend.is_unconditional
         self.solver = solver = GraphConstraints(budget, may_assume, is_unconditional)
-        solver.may_assume_of_data = not self._frontend.is_lowered
+        solver.learns_of_data = not self._frontend.is_lowered
         self._walk = Walk(solver, self._frontend.is_strict)
         self._frontend.declare(solver)
         self._learn_facts()

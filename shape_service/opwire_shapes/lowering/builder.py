@@ -99,14 +99,15 @@ class ModelBuilder(Builder):
 
     def __init__(self, taken: Container[str]) -> None:
         self.label = ""
-        self._constraints = _Unchecked(taken)
+        self._taken, self._constraints = taken, _Unchecked(taken)
         self._setup, self._block = Block(), Block()
         self._specs: dict[str, Spec] = {}
         self._arguments: dict[str, str] = {}
         self._weights: dict[str, str] = {}
         self._constants: dict[str, HostArray] = {}
         self._by_contents: dict[object, Tensor] = {}
-        self._seed: Value = self.argument(SEED, Spec.of((), "int64"))
+        self._seed = self.argument(SEED, Spec.of((), "int64"))
+        self._pass_seed = self.full((), 0, "int64")
         self._draws = itertools.count()
 
     def _new(self, spec: Spec, is_constant: bool = False) -> Tensor:
@@ -140,9 +141,12 @@ class ModelBuilder(Builder):
             self._constants[tensor.name] = np.ascontiguousarray(array)
         return self._by_contents[spec, data]
 
-    def seed(self) -> Value:
-        """A seed that differs for each call of this, each pass of a loop and each run."""
-        return self._seed + next(self._draws)
+    def seed(self, fixed: int | None) -> Value:
+        """A seed that differs for each pass of a loop, and unless `fixed`, each call and run."""
+        return self._pass_seed + (self._seed + next(self._draws) if fixed is None else fixed)
+
+    def depends_on_data(self, *sizes: Dim) -> bool:
+        return any(name not in self._taken for name in dims.symbols_of(*sizes))
 
     def measured(self, tensor: Tensor, axis: int) -> Dim:
         """A new symbol for a dim of `tensor`, which is read when the model runs."""
@@ -200,12 +204,12 @@ class ModelBuilder(Builder):
 
     @contextmanager
     def _nested(self) -> Iterator[Block]:
-        outer = self._block, self.label, self._seed
+        outer = self._block, self.label, self._pass_seed
         self._block = Block()
         try:
             yield self._block
         finally:
-            self._block, self.label, self._seed = outer
+            self._block, self.label, self._pass_seed = outer
 
     def _close(self, outputs: Sequence[Value]) -> None:
         self._block.close([self._name_in(self._block, each) for each in outputs])
@@ -252,7 +256,7 @@ class ModelBuilder(Builder):
         specs = [each.spec if keeps_shapes else Spec.unranked(each.dtype) for each in state]
         with self._nested() as block:
             index, *carried = map(self.parameter, (Spec.of((), "int64"), *specs))
-            self._seed += (index + 1) * _SEED_STRIDE
+            self._pass_seed = (self._pass_seed + index + 1) * _SEED_STRIDE
             continues, after, items = body(index, carried)
             inner = {*block.sizes}
             self._close([continues or self.full((), True, "bool"), *after, *items])

@@ -38,6 +38,8 @@ class GraphConstraints(ConstraintSet):
         given: The caller's facts.
         is_unconditional: The shapes must hold wherever a runtime gives an answer.
         complements: Maps the value number of a negated mask to that of the mask.
+        learns_of_data: Conditions on sizes that depend on data are taken as true. Nothing can
+            check those before a run, and the node that makes such a size must make the true one.
         retired: The symbols of the scopes that have ended, newest first in each.
         is_opaque: The current rule has an input of which nothing is known.
         used_data: The current rule's result depends on its inputs' data, so cannot be cached.
@@ -50,7 +52,7 @@ class GraphConstraints(ConstraintSet):
         self._may_assume = may_assume and not is_unconditional
         self.given: list[Constraint] = []
         self.has_assumed = self.used_data = False
-        self.may_assume_of_data, self.is_opaque = True, False
+        self.learns_of_data, self.is_opaque = True, False
         self.retired: dict[str, Symbol] = {}
         self.complements: dict[Hashable, Hashable] = {}
         self._shared: dict[Hashable, Expr] = {}
@@ -125,7 +127,16 @@ class GraphConstraints(ConstraintSet):
             for needed in self._on_the_inputs(plain):
                 if not super().admit(needed, node, reason):
                     return False
-        return super().admit(condition, node, reason, assumed)
+        if isinstance(plain, Formula) and self._is_unlearnt(plain):
+            return True
+        return super().admit(
+            plain if self._is_unlearnt(condition) else condition, node, reason, assumed
+        )
+
+    def _is_unlearnt(self, condition: Condition) -> bool:
+        if self.learns_of_data or not isinstance(condition, Formula):
+            return False
+        return any(self.symbols[name].data_dependent for name in condition.symbols)
 
     def _on_the_inputs(self, condition: Comparison) -> Iterator[Condition]:
         """What the inputs must meet for any data to meet `condition`."""
@@ -150,9 +161,7 @@ class GraphConstraints(ConstraintSet):
         assert isinstance(condition, Formula)
         if not self._local.isdisjoint(condition.symbols):
             return False  # The caller could not be told.
-        if not self.may_assume_of_data and self.depends_on_data(
-            *map(dims.symbol, condition.symbols)
-        ):
+        if self._is_unlearnt(condition):
             return False
         self.has_assumed |= self._may_assume
         return self._may_assume and self.admit(condition, node, reason, assumed=True)

@@ -65,7 +65,7 @@ class _Lowerer:
     def _converted(self, elem: object) -> Any:
         """A dim or an element in the builder's terms. None if it has no value there yet."""
         if isinstance(elem, Formula):
-            elem = indicator(elem)
+            elem = indicator(self._walk.solver.facts.reduce(elem))
         if not isinstance(elem, Expr):
             return elem if isinstance(elem, int | float) else None
         others = [name for name in elem.symbols if name not in self._own]
@@ -138,7 +138,12 @@ class _Lowerer:
         except Unsupported as error:
             self.refused.setdefault(f"{step.op} {error}".strip(), []).append(step.node)
         except _MALFORMED as error:
-            if not (self.refused or self.undecided):  # Else a stand-in may be the cause.
+            inputs = (self.values.get(value) for value in step.inputs if value)
+            specs = [each.spec for each in inputs if isinstance(each, Tensor)]
+            specs += [each.spec for each in outputs if each.spec.dtype == dtypes.UNKNOWN]
+            if any(spec.dims is None for spec in specs):
+                self.undecided.append((step, CannotInfer("the rank of an operand is unknown.")))
+            elif not (self.refused or self.undecided):  # Else a stand-in may be the cause.
                 if isinstance(error, BadDtype):
                     self.refused[f"{step.op}, whose {str(error).partition('. ')[0]}"] = [step.node]
                 elif isinstance(error, Error):

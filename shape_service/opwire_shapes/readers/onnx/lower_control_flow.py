@@ -71,11 +71,13 @@ def _if(
     specs: Sequence[Spec],
 ) -> Sequence[Any]:
     [condition], builder = inputs, lowerer.builder
+    if is_known(condition) and (
+        taken := traces.get("then_branch" if number(condition) else "else_branch")
+    ):
+        return lowerer.inline(taken)
     if len(traces) == 1:
         [(name, trace)] = traces.items()
         results = lowerer.inline(trace)
-        if is_known(condition):
-            return results
         return _only_if(condition if name == "then_branch" else ops.logical_not(condition), results)
     outputs = builder.branch(
         condition,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto, TypeProto, defs
+from onnx.shape_inference import InferenceError
 
 from opwire_ops import dtypes
 from opwire_ops.spec import Spec
@@ -125,11 +126,14 @@ class _Published(Schema):
         if schema.has_function:
             serialized = schema.get_function_with_opset_version(max(schema.function_opset_versions))
         elif schema.has_context_dependent_function:
-            serialized = schema.get_context_dependent_function_with_opset_version(
-                max(schema.context_dependent_function_opset_versions),
-                node.SerializeToString(),
-                [_type_of(spec).SerializeToString() for spec in inputs],
-            )
+            try:
+                serialized = schema.get_context_dependent_function_with_opset_version(
+                    max(schema.context_dependent_function_opset_versions),
+                    node.SerializeToString(),
+                    [_type_of(spec).SerializeToString() for spec in inputs],
+                )
+            except (InferenceError, RuntimeError, ValueError, IndexError) as error:
+                raise malformed(f"{self.name} has no definition for these operands") from error
         else:
             return None
         function = FunctionProto.FromString(serialized)

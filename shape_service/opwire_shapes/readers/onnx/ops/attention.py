@@ -73,9 +73,10 @@ def _is_plain(attrs: Mapping[str, Any], inputs: Sequence[Spec | None]) -> bool:
     has_window = any(attrs.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
     if lengths or has_window or attrs["softcap"] or any(attrs["outputs"][3:]):
         return False
-    if not (mask and mask.dims and k and k.dims):
+    if not (mask and mask.dims):
         return True
-    shortfall = k.dims[-2] + (past.dims[-2] if past and past.dims else 0) - mask.dims[-1]
+    lengths = (dim for each in (k, past) if each and each.dims for dim in each.dims[-2:-1])
+    shortfall = sum(lengths, -mask.dims[-1])
     return not (isinstance(shortfall, int) and shortfall)  # A short mask is padded.
 
 

@@ -116,9 +116,13 @@ def of_given_shape(ctx: Context, *_: Spec, shape: Sequence[int]) -> Result:
 
 
 def _seed(node: Node, given: float | None) -> Value:
-    if given is None:
-        return node.builder.seed()
-    return node.builder.full((), np.float32(given).view("int32").item(), "int64")
+    return node.builder.seed(None if given is None else np.float32(given).view("int32").item())
+
+
+@lowering("Bernoulli", widens=True)
+def lower_bernoulli(node: Node, chances: Tensor, *, seed: float | None = None) -> Lowered:
+    # The schema's function compares the other way, and so gives 1 with the chance 1 - p.
+    return ops.random_uniform(_seed(node, seed), shape=chances.shape, dtype=chances.dtype) < chances
 
 
 @lowering("RandomNormal", "RandomNormalLike")

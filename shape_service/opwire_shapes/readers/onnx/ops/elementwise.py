@@ -124,7 +124,22 @@ def lower_activation(
     return ACTIVATIONS[op](x, *(each for each in (alpha, beta, gamma) if each is not None))
 
 
-@lowering(*_RENAMED, widens=True)
+# These jump, so they must see a half float as all its other readers do: rounded.
+_STEPS = (
+    "Ceil",
+    "Equal",
+    "Floor",
+    "Greater",
+    "GreaterOrEqual",
+    "Less",
+    "LessOrEqual",
+    "Round",
+    "Sign",
+)
+
+
+@lowering(*_STEPS)
+@lowering(*_RENAMED.keys() - {*_STEPS}, widens=True)
 def lower_renamed(node: Node, *inputs: Tensor, op: str, broadcast: int = 0) -> Lowered:
     apply = getattr(ops, _RENAMED[op])
     if len(apply.signature.inputs) == 1:
@@ -211,7 +226,8 @@ def along_an_axis(ctx: Context, x: Spec, *, axis: int, opset: int) -> Result:
     return x.shape
 
 
-@lowering("Hardmax", "LogSoftmax", "Softmax", widens=True)
+@lowering("Hardmax")
+@lowering("LogSoftmax", "Softmax", widens=True)
 def lower_softmax(node: Node, x: Tensor, *, op: str, axis: int, opset: int) -> Lowered:
     rows: Value = x
     if opset < 13:  # All the axes from `axis` on count as one.

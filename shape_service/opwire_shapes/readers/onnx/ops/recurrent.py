@@ -34,7 +34,19 @@ _CELLS = {
     "GRU": (("Sigmoid", "Tanh"), (1, 0, 2)),
     "RNN": (("Tanh",), (0,)),
 }
-_PARAMETER_COUNTS = {"HardSigmoid": 2, "LeakyRelu": 1, "ThresholdedRelu": 1, "Elu": 1}
+_ACTIVATIONS: dict[str, Callable[..., Value]] = {
+    **ACTIVATIONS,
+    "Affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: ops.tanh(x * beta) * alpha,
+}
+_PARAMETER_COUNTS = {
+    "Affine": 2,
+    "ScaledTanh": 2,
+    "HardSigmoid": 2,
+    "LeakyRelu": 1,
+    "ThresholdedRelu": 1,
+    "Elu": 1,
+}
 
 
 @rule("GRU", "LSTM", "RNN")
@@ -128,7 +140,10 @@ def _activations(
     clip: float | None,
     op: str,
 ) -> list[Callable[[Value], Value]]:
-    by_lower_case, lists = {name.lower(): name for name in ACTIVATIONS}, (iter(alphas), iter(betas))
+    by_lower_case, lists = (
+        {name.lower(): name for name in _ACTIVATIONS},
+        (iter(alphas), iter(betas)),
+    )
 
     def activation(position: int, given: str) -> Callable[[Value], Value]:
         refuse_if(given.lower() not in by_lower_case, f"with the activation {given}")
@@ -139,7 +154,7 @@ def _activations(
             if (p := next(each, None)) is not None
         ]
         limit = None if op == "LSTM" and position % 3 == 2 else clip  # The cell is not clipped.
-        return lambda x: ACTIVATIONS[name](clipped(x, -limit, limit) if limit else x, *found)
+        return lambda x: _ACTIVATIONS[name](clipped(x, -limit, limit) if limit else x, *found)
 
     return [*itertools.starmap(activation, enumerate(names))]
 
@@ -199,6 +214,9 @@ def lower_recurrent(
 
         results.append(_stepped(node, layer, x, lengths, is_reversed, step))
     steps, *states = zip(*results)
+    if lengths:  # As in ONNX Runtime, a sequence with no step ends with zeros.
+        has_steps = (lengths > 0).reshape((x.shape[1], 1))
+        states = [(*(ops.where(has_steps, last, 0) for last in each),) for each in states]
     out = ops.stack(*steps, axis=1)
     return [
         moved(out, 2, 0) if layout else out,

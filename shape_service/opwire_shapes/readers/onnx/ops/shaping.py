@@ -7,7 +7,7 @@ import numpy as np
 
 from opwire_ops.catalog.core import shaping
 from opwire_ops.spec import Spec
-from opwire_ops.symbolic import Dim, all_of, at_least, equal, maximum
+from opwire_ops.symbolic import Dim, all_of, at_least, equal, maximum, minimum
 from opwire_ops.symbolic.conditions import unequal
 from opwire_ops.symbolic.dims import product
 from opwire_shapes.contents import compute
@@ -163,7 +163,12 @@ def lower_squeeze(
     node: Node, x: Tensor, given: Tensor | None = None, *, axes: Sequence[int] = ()
 ) -> Lowered:
     if not (dropped := {axis % x.rank for axis in (numbers(given) if given else axes)}):
-        return x.reshape(node.shape)
+        if node.known_shape is not None or not node.builder.depends_on_data(*x.shape):
+            return x.reshape(node.shape)
+        least = minimum(*(maximum(size - 1, 1 - size) for size in x.shape if size != 1))
+        message = "a size that depends on data is 1, which would change the rank. Name the axes."
+        kept = ops.require(x, node.builder.full((), least, "int64") > 0, message=message)
+        return kept.reshape([size for size in x.shape if size != 1])
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 

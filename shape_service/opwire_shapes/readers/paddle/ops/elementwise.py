@@ -82,6 +82,12 @@ def rsqrt(g: Emitter, x: Var) -> str:
     return g("Reciprocal", g("Sqrt", x))
 
 
+@translation("round")
+def round_(g: Emitter, x: Var, *, decimals: int = 0) -> str:
+    refuse_if(decimals, "to decimals")
+    return g("Round", x)
+
+
 @translation("relu6")
 def relu6(g: Emitter, x: Var) -> str:
     return g("Clip", x, g.like(0, x), g.like(6, x))
@@ -177,6 +183,8 @@ def binary(g: Emitter, x: Var, y: Var, *, op: str) -> Any:
         return g.catalog(op, 1, *operands)
     if op == "divide" and x.dtype == y.dtype != g.result.dtype:
         operands = [g.cast(each, g.result.dtype) for each in operands]
+    if x.dtype == y.dtype == "bool" and op in ("add", "multiply"):
+        return g("Or" if op == "add" else "And", x, y)
     out = g(_BINARY[op], *operands)
     return g("Not", out) if op == "not_equal" else out
 
@@ -211,12 +219,11 @@ def reduce(
     axis: Sequence[int] = (),
     keepdim: bool,
     reduce_all: bool = False,
-) -> str:
+) -> list[Var]:
     axes = None if reduce_all or not x.rank else g.ints(given) if given else axis
     is_kept = g.result.dtype == x.declared_dtype
-    return g(
-        _REDUCTIONS[op], x if is_kept else g.cast(x, g.result.dtype), axes, keepdims=int(keepdim)
-    )
+    dtype = "bool" if op in ("all", "any") else x.dtype if is_kept else g.result.dtype
+    return [Var(g(_REDUCTIONS[op], g.cast(x, dtype), axes, keepdims=int(keepdim)), (), dtype)]
 
 
 @translation("p_norm")

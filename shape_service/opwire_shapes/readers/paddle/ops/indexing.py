@@ -34,7 +34,12 @@ def _region(
     axes: Sequence[int],
     dropped: Sequence[int],
 ) -> str:
-    out = g("Slice", x, _bounds(g, starts), _bounds(g, ends), axes, steps and g.ints(steps))
+    first, last, strides = _bounds(g, starts), _bounds(g, ends), listed(steps or [])
+    if isinstance(first, list) and isinstance(last, list) and min(strides or [1]) < 0:
+        # Going backward from before the first element, ONNX takes that one, and Paddle none.
+        [out] = g.catalog("slice", 1, x, axes=axes, starts=first, ends=last, steps=strides)
+    else:
+        out = g("Slice", x, first, last, axes, steps and g.ints(steps))
     return g("Squeeze", out, dropped) if dropped else out
 
 

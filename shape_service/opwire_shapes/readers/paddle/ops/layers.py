@@ -97,6 +97,12 @@ def pool(
         [out] = g.catalog(f"adaptive_{pooling_type}_pool", 1, source, output_size=kernel)
     else:
         window = _padding(paddings, padding_algorithm, x.rank - 2)
+        # Paddle counts as much padding after the input as there is before it.
+        pads = window.get("pads", [0, padding_algorithm == "SAME"])
+        is_uneven = pads[: len(pads) // 2] != pads[len(pads) // 2 :]
+        refuse_if(
+            is_uneven and pooling_type == "avg" and not exclusive, "that counts uneven padding"
+        )
         window["count_include_pad"] = int(not exclusive) if pooling_type == "avg" else None
         out = g(
             name, source, kernel_shape=kernel, strides=strides, ceil_mode=int(ceil_mode), **window
