@@ -52,6 +52,7 @@ class Schema:
     Attributes:
         name: Its key among the rules.
         kinds: The type of each attribute, as an AttributeProto has it.
+        has_function_of_inputs: ONNX defines the op by other ops, if it knows the inputs' shapes.
     """
 
     name: str
@@ -65,6 +66,7 @@ class Schema:
     required: Sequence[str]
     defaults: dict[str, Any]
     fixed_dtypes: dict[str, str]
+    has_function_of_inputs = False
 
     def is_obsolete(self, given: Sequence[AttributeProto]) -> bool:
         """Whether this is one of the op's earliest versions, which the rules do not cover."""
@@ -108,6 +110,7 @@ class _Published(Schema):
         )
         self.input_counts = range(schema.min_input, schema.max_input + 1)
         self.max_outputs = schema.max_output
+        self.has_function_of_inputs = self._schema.has_context_dependent_function
         attributes = schema.attributes.items()
         self.kinds = {name: int(cast(Any, each.type)) for name, each in attributes}
         self.required = [name for name, each in attributes if each.required]
