@@ -297,3 +297,32 @@ def test_a_seed_gives_the_same_run_but_other_passes(client):
     first, second = (model.run([0])[0].tolist() for _ in range(2))
     assert first == second
     assert len(set(first)) == 3
+
+
+GUARD = "n = IsNaN(p) w = Where(n, z, p)"
+# The scores, the softmax's axis, the weights, and whether that is attention.
+SPELLED_OUT = [
+    ("s = Identity(qk)", -1, "w = Identity(p)", True),
+    ("h = Mul(qk, c) s = Add(h, mask)", 3, "w = Identity(p)", True),
+    ("h = Div(qk, c) s = Add(h, mask)", -1, GUARD, True),
+    ("s = Mul(qk, mask)", -1, "w = Identity(p)", False),
+    ("s = Div(c, qk)", -1, "w = Identity(p)", False),
+    ("s = Identity(qk)", 2, "w = Identity(p)", False),
+    ("s = Add(qk, mask)", -1, "n = IsNaN(p) w = Where(n, c, p)", False),
+]
+
+
+@pytest.mark.parametrize(("scores", "axis", "weights", "is_attention"), SPELLED_OUT)
+def test_attention_that_is_spelled_out(client, scores, axis, weights, is_attention):
+    inputs = "float[2, 3, N, 4] q, float[2, 3, 4, M] k, float[2, 3, M, 5] v, float[2, 1, N, M] mask"
+    text = f"{ZERO} c = Constant<value = float {{0.7}}>() qk = MatMul(q, k) {scores} "
+    model = build(inputs, f"{text} p = Softmax<axis = {axis}>(s) {weights} y = MatMul(w, v)")
+    loaded, judge = client.load(model), peer(model)
+    for hidden in (0, -np.inf, np.finfo("float32").min) if "Add" in scores else [0]:
+        feeds = random_feeds(model, SIZES[0], np.random.default_rng(0))
+        feeds["mask"][0, 0, 0] = feeds["mask"][1, 0, 1, 1:] = hidden
+        with ow.profile() as profile:
+            [got] = loaded.run(feeds)
+        np.testing.assert_allclose(got, judge(feeds)[0], rtol=1e-4, atol=1e-5)
+    names = {span.name for trip in profile.round_trips for span in trip.spans}
+    assert ("attention" in names) == is_attention

@@ -28,6 +28,14 @@ _MAX_GROWTH, _ALWAYS_SMALL = 64, 1 << 20
 _SEED_STRIDE = 0x2545F4914F6CDD1D  # Any large odd number: the passes of a loop share no seed.
 
 
+class Origin(NamedTuple):
+    """The call of a catalog op that made a tensor."""
+
+    op: str
+    inputs: Sequence[Any]
+    attrs: Attrs
+
+
 class Tensor(Value):
     """A value of a model.
 
@@ -40,7 +48,7 @@ class Tensor(Value):
         unrounded: If it has half precision, the float32 that it was rounded from, if any.
     """
 
-    __slots__ = ("elements", "is_constant", "literal", "name", "source", "unrounded")
+    __slots__ = ("elements", "is_constant", "literal", "name", "origin", "source", "unrounded")
 
     def __init__(self, builder: Builder, spec: Spec, name: str, is_constant: bool = False) -> None:
         super().__init__(builder, spec)
@@ -48,12 +56,14 @@ class Tensor(Value):
         self.literal: Node | None = None
         self.elements: Sequence[Dim | float | None] | None = None
         self.source: Any = None
+        self.origin: Origin | None = None
         self.unrounded: Tensor | None = None
 
     def described(self, spec: Spec) -> Tensor:
         """The same data, with a Spec that is known to be true of it."""
         copy = Tensor(self.builder, spec, self.name, self.is_constant)
         copy.literal, copy.elements, copy.unrounded = self.literal, self.elements, self.unrounded
+        copy.origin = self.origin
         return copy
 
 
@@ -184,6 +194,7 @@ class ModelBuilder(Builder):
         block = self._setup if is_constant else self._block
         outputs = [self._new(Spec.of(spec.shape, spec.dtype), is_constant) for spec in specs]
         self._append(block, op.name, inputs, attrs, outputs)
+        outputs[0].origin = Origin(op.name, inputs, attrs)
         for tensor in outputs if self._constraints.unplaced else ():
             for axis, dim in enumerate(tensor.shape):
                 if (name := symbol_name(dim)) in self._constraints.unplaced:

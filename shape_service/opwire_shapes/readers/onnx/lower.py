@@ -178,7 +178,11 @@ class _Lowerer:
         if isinstance(call, Subgraphs):
             return lower_control_flow(self, node, inputs)
         if not (isinstance(call, OnnxCall) and (entry := LOWERINGS.get(call.schema.name))):
-            if isinstance(call, OnnxCall) and call.schema.has_function_of_inputs and not all(value.spec.is_concrete for value in step.inputs if value):
+            if (
+                isinstance(call, OnnxCall)
+                and call.schema.has_function_of_inputs
+                and not all(value.spec.is_concrete for value in step.inputs if value)
+            ):
                 raise CannotInfer("its definition depends on the sizes of its inputs.")
             raise Unsupported(f"of {domain}" if domain else "")
         _refuse_foreign([*filter(None, step.inputs), *outputs])

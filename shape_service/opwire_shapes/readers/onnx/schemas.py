@@ -110,7 +110,7 @@ class _Published(Schema):
         )
         self.input_counts = range(schema.min_input, schema.max_input + 1)
         self.max_outputs = schema.max_output
-        self.has_function_of_inputs = self._schema.has_context_dependent_function
+        self.has_function_of_inputs = cast(Any, schema).has_context_dependent_function
         attributes = schema.attributes.items()
         self.kinds = {name: int(cast(Any, each.type)) for name, each in attributes}
         self.required = [name for name, each in attributes if each.required]

@@ -12,6 +12,7 @@ from opwire_ops.spec import Spec
 from opwire_ops.symbolic import Dim, broadcast
 from opwire_ops.symbolic.dims import product
 from opwire_shapes.contents.context import Context
+from opwire_shapes.lowering.attention import as_attention
 from opwire_shapes.lowering.builder import Tensor
 from opwire_shapes.lowering.operands import (
     ops,
@@ -36,7 +37,7 @@ def matmul(ctx: Context, a: Spec, b: Spec, *_: Spec | None) -> Result:
 
 @lowering("MatMul")
 def lower_matmul(node: Node, a: Tensor, b: Tensor) -> Lowered:
-    return a @ b
+    return as_attention(a, b) or a @ b
 
 
 @rule("QLinearMatMul")
