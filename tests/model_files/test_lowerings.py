@@ -126,6 +126,21 @@ def test_recurrent_layers_on_uneven_sequences(client, op, attrs):
     check(client, model, SIZES, lambda _, s: {"n": np.arange(1, s["N"] + 1) % (s["M"] + 1)}, 1e-3)
 
 
+@pytest.mark.parametrize("scales", [(2,), (2, 12)])
+def test_a_quantized_lstm(client, scales):
+    text = 'y, y2, y3 = com.microsoft.DynamicQuantizeLSTM<hidden_size = 3, direction = "{}">'
+    text = text.format("bidirectional") + '(x, w, r, b, "", "", "", "", s, z, s, z)'
+    model, rng = build("float[M, 1, 4] x, float[2, 24] b", text), np.random.default_rng(0)
+    weights = {
+        "w": rng.integers(-60, 60, (2, 4, 12), "int8"),
+        "r": rng.integers(-60, 60, (2, 3, 12), "int8"),
+        "s": rng.uniform(0.01, 0.02, scales).astype("float32"),
+        "z": np.zeros(scales, "int8"),
+    }
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
+    check(client, model, SIZES)
+
+
 HIDDEN = "float[N, M, 8] x"
 VECTORS = f"{HIDDEN}, float[N, M, 8] s, float[8] g, float[8] b"
 QUANTIZED = "float scale, uint8 zero"

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opwire_ops.declaration.value import Value
 from opwire_ops.errors import CannotInfer
@@ -19,7 +19,9 @@ from opwire_shapes.lowering.operands import (
     with_absent,
 )
 from opwire_shapes.readers.onnx.ops.elementwise import ACTIVATIONS
+from opwire_shapes.readers.onnx.ops.quantization import centred, dynamically_quantized
 from opwire_shapes.readers.onnx.registry import (
+    MICROSOFT,
     Lowered,
     Node,
     Result,
@@ -64,7 +66,10 @@ def recurrent(
 
 
 class _Layer(NamedTuple):
-    """One direction of a recurrent node. `biases` are the input's and the hidden state's."""
+    """One direction of a recurrent node. `biases` are the input's and the hidden state's.
+
+    If `is_quantized`, what multiplies a weight is first rounded to 8 bits.
+    """
 
     input_weight: Value
     hidden_weight: Value
@@ -72,6 +77,7 @@ class _Layer(NamedTuple):
     state: Sequence[Value]
     peepholes: Value | None
     activations: Sequence[Callable[[Value], Value]]
+    is_quantized: bool
 
     def gates(self, joined: Value, axis: int = -1) -> list[Value]:
         width = self.hidden_weight.shape[1]
@@ -79,8 +85,14 @@ class _Layer(NamedTuple):
         assert isinstance(count, int)
         return [along(joined, axis, n * width, (n + 1) * width) for n in range(count)]
 
+    def product(self, x: Value, weight: Value) -> Value:
+        if self.is_quantized:
+            steps, scale, zero = dynamically_quantized(x)
+            x = centred(steps, zero) * scale
+        return ops.matmul(x, weight, transpose_y=True)
+
     def recurred(self, hidden: Value) -> Value:
-        return ops.matmul(hidden, self.hidden_weight, transpose_y=True) + self.biases[1]
+        return self.product(hidden, self.hidden_weight) + self.biases[1]
 
 
 def _lstm_step(layer: _Layer, given: Value, state: Sequence[Value], couples: bool) -> list[Value]:
@@ -116,7 +128,7 @@ def _stepped(
     step: Callable[[Value, Sequence[Value]], Sequence[Value]],
 ) -> Sequence[Value]:
     """A layer as a loop on the worker, for the cells that the catalog has no op for."""
-    projected = ops.matmul(x, layer.input_weight, transpose_y=True) + layer.biases[0]
+    projected = layer.product(x, layer.input_weight) + layer.biases[0]
 
     def one_step(index: Tensor, before: list[Tensor]) -> Pass:
         time = -index + (x.shape[0] - 1) if is_reversed else index
@@ -178,13 +190,14 @@ def lower_recurrent(
     linear_before_reset: int = 0,
 ) -> Lowered:
     bias, lengths, *initial, peepholes = with_absent(others, 5)
+    is_quantized, op = op == "DynamicQuantizeLSTM", op.removeprefix("DynamicQuantize")
     x, (defaults, order) = moved(x, 1, 0) if layout else x, _CELLS[op]
     count, rows, zeros = 1 + (direction == "bidirectional"), r.shape[1], node.builder.full
     if not isinstance(rows // r.shape[2], int):
         raise CannotInfer("the hidden size must be known before the node runs.")
     names = tuple(each.decode() for each in activations) or defaults * count
     functions = _activations(names, activation_alpha, activation_beta, clip, op)
-    is_plain = names == defaults * count and not (clip or peepholes or input_forget)
+    is_plain = names == defaults * count and not (clip or peepholes or input_forget or is_quantized)
     results = []
     for n in range(count):
         both = item(bias, 0, n) if bias else zeros([2 * rows], 0, x.dtype)
@@ -196,6 +209,7 @@ def lower_recurrent(
             [item(each, layout, n) if each else blank for each in initial[: 1 + (op == "LSTM")]],
             peepholes and item(peepholes, 0, n),
             functions[n * len(defaults) : (n + 1) * len(defaults)],
+            is_quantized,
         )
         is_reversed = bool(n) or direction == "reverse"
         if is_plain and (op == "LSTM" or linear_before_reset):
@@ -222,3 +236,35 @@ def lower_recurrent(
         moved(out, 2, 0) if layout else out,
         *(ops.stack(*each, axis=layout) for each in states),
     ]
+
+
+@rule("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantized_lstm(
+    ctx: Context, x: Spec, w: Spec, r: Spec, *others: Spec | None, direction: str = "forward"
+) -> Result:
+    ctx.require(w.rank == r.rank == 3, "W and R must have three dims")
+    w, r = (Spec.of((each.shape[0], *each.shape[:0:-1]), x.dtype) for each in (w, r))
+    shapes: Any = recurrent(ctx, x, w, r, *others, direction=direction)
+    return [Spec.of(shape, x.dtype) for shape in shapes]
+
+
+@lowering("DynamicQuantizeLSTM", domain=MICROSOFT)
+def lower_quantized_lstm(
+    node: Node,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    *others: Any,
+    op: str,
+    direction: str = "forward",
+    hidden_size: int = 0,
+    input_forget: int = 0,
+) -> Lowered:
+    def dequantized(weight: Tensor, *parameters: Tensor) -> Any:
+        scale, zero = (each.reshape((weight.shape[0], -1, 1)) for each in parameters)
+        return centred(moved(weight, 2, 1), zero) * scale
+
+    weights = dequantized(w, *others[5:7]), dequantized(r, *others[7:9])
+    return lower_recurrent(
+        node, x, *weights, *others[:5], op=op, direction=direction, input_forget=input_forget
+    )
