@@ -63,7 +63,7 @@ def _viterbi(steps: int, tags: int) -> Call:
 
 
 def _convolution(op: str, dtype: str) -> Call:
-    x, weight, grad = (exact(s, dtype) for s in ((3, 32, 39, 30), (48, 16, 3, 3), (3, 48, 19, 28)))
+    x, weight, grad = (exact(s, dtype) for s in ((4, 32, 39, 30), (48, 16, 3, 3), (4, 48, 19, 28)))
     attrs = {"stride": [2, 1], "padding": [0, 1, 2, 0], "dilation": [1, 2], "groups": 2}
     if op == "conv_weight_grad":
         return op, [x, grad], {**attrs, "kernel_size": 3}
