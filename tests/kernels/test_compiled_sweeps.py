@@ -58,7 +58,8 @@ def test_random_graphs_give_the_same_fused_and_unfused(compiled, seed):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    ("op", "ulps"), [("exp", 2), ("expm1", 4), ("log", 3), ("log1p", 3), ("tanh", 4)]
+    ("op", "ulps"),
+    [("exp", 2), ("expm1", 4), ("log", 3), ("log1p", 3), ("tanh", 4), ("sin", 2), ("cos", 2)],
 )
 def test_vectorised_math_is_accurate(op, ulps, dtype):
     rng, limits = np.random.default_rng(0), np.finfo(dtype)

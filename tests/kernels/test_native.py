@@ -15,10 +15,20 @@ import pytest
 from llvmlite import binding as llvm
 
 import opwire as ow
-from opwire_kernels.cpu.native import attention, contraction, epilogue, jobs, planes, pools
+from opwire_kernels.cpu.native import (
+    attention,
+    bands,
+    contraction,
+    epilogue,
+    jobs,
+    planes,
+    pools,
+    recurrent,
+)
 from opwire_kernels.cpu.native.target import Target, host
 from opwire_kernels.cpu.native.vector_math import FORMULAS
 from opwire_kernels.cpu.routines import winograd
+from opwire_kernels.cpu.routines.bands import plan_bands
 from opwire_kernels.fusion.epilogue import Epilogue
 from opwire_kernels.fusion.program import Fusion, Instruction
 from opwire_kernels.interrupts import Interrupted, Watch
@@ -27,6 +37,7 @@ from opwire_kernels.ops.attention import Dropout, Gradients, Scoring, attend, at
 from opwire_kernels.ops.convolution import convolve, convolve_transposed, correlate
 from opwire_kernels.ops.linalg import multiply
 from opwire_kernels.ops.pooling import Pool, pool_max, pool_mean, pool_mean_transposed
+from opwire_kernels.ops.recurrent import advance_states
 from opwire_kernels.ops.windows import Window
 from opwire_ops.dtypes import NUMPY, compute_type
 from support.devices import PLAIN, TunedCpu
@@ -257,6 +268,37 @@ def test_convolutions(draw):
         draw.compare(correlate, [weight.shape], lambda out: (out, x, grad, window))
 
 
+def test_convolutions_in_many_bands(draw):
+    banded = 0
+    for _ in range(16):
+        counts = draw.pick((3, 2500), (90, 70), (200, 5), (9000,))
+        window, groups = draw.window(len(counts)), draw.pick(1, 2)
+        window = window._replace(stride=(*window.stride[:-1], draw.pick(1, 2)))
+        lengths = [
+            max((n - 1) * stride + (size - 1) * step + 1 - before - after, 1)
+            for n, size, stride, step, before, after in zip(counts, *window)
+        ]
+        channels, filters = draw.pick((3, 8), (9, 1), (5, 13), (2, 32))
+        x = fenced(draw.exact(1, groups * channels, *lengths), draw.pick(True, False))
+        weight = draw.exact(groups * filters, channels, *window.size)
+        shape = (1, len(weight), *counts)
+        [out] = draw.compare(convolve, [shape], lambda out: (out, x, weight, None, window))
+        banded += bool(plan_bands(draw.device, out, x.astype("f4"), weight, window))
+    assert banded > 12
+
+
+def test_recurrent_steps(draw):
+    for _ in range(20):
+        count, batch, width = draw.pick(1, 2), draw.pick(1, 3, 400), draw.pick(*EDGES)
+        real, columns = compute_type(draw.dtype), (count + 2) * width
+        shapes = (count, 4, batch, width), (3, batch, columns), (batch, columns), (columns,)
+        want, *others = (fenced(draw.rng.normal(0, 3, each).astype(real)) for each in shapes)
+        got, t = fenced(want), draw.pick(0, 1, 2)
+        advance_states(draw.device, got, t, *others)
+        advance_states(PLAIN, want, t, *others)
+        np.testing.assert_allclose(got, want, 0, 1e-5 if real == "float32" else 1e-13)
+
+
 def test_winograd_rounds_no_worse_than_the_direct_form(monkeypatch):
     def errors():
         outs = [np.empty_like(each) for each in (grad, weight)]
@@ -376,6 +418,8 @@ def test_attention_spreads_a_bad_key_only_to_the_queries_that_see_it(queries, po
     [
         (contraction.multiply_block, ["float32"]),
         (contraction.multiply_few_rows, ["float16"]),
+        (bands.filter_band, ["float16", 2]),
+        (recurrent.advance_rows, [4]),
         (planes.filter_planes, ["bfloat16", 2]),
         (pools.pool_maxima, ["float32", True]),
         (attention.attend_block, [attention.Variant("float32", "bool", True)]),

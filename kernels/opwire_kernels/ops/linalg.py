@@ -21,6 +21,7 @@ _BLAS_SPEEDUP = 128
 _HOLDS_GIL, _PIECE_UNDER_GIL = 500, 1 << 21
 # BLAS is quicker than generated code if any of a product's three matrices has fewer elements.
 _THIN = 256
+_MANY_MATRICES = 256  # But not for this many of them, since each is a call that takes a lock.
 
 
 def _blas_operand(device: Device, x: Array) -> Array:
@@ -34,7 +35,9 @@ def _work(left: Array, right: Array, shape: tuple[int, ...], _: object) -> int:
     """The multiply-adds of a product of floats, and as many as reading the factors is worth."""
     depth, columns = left.shape[-1], right.shape[-1] if right.ndim > 1 else 1
     rows = left.shape[-2] if min(left.ndim, right.ndim - 1) > 1 else left.size // depth
-    if min(rows * depth, depth * columns, rows * columns) < _THIN or dtype_of(left) not in FLOAT:
+    is_thin = min(rows * depth, depth * columns, rows * columns) < _THIN
+    are_few = math.prod(shape) < _MANY_MATRICES * rows * columns
+    if (is_thin and are_few) or dtype_of(left) not in FLOAT:
         return 0
     return int(math.prod(shape) * depth + 16 * (left.size + right.size))
 

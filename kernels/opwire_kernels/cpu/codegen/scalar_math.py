@@ -1,7 +1,7 @@
 """Scalar functions for generated numba code. Most have no calls or branches, so loops vectorise.
 
-With libm's ``exp`` a loop stays scalar and is about nine times slower. Powers, floored division
-and the functions that are imported from NumPy do call libm.
+With libm's ``exp`` a loop stays scalar and is about nine times slower. Powers, floored division,
+the functions that are imported from NumPy, and a float64's sine and cosine do call libm.
 """
 
 # ruff: noqa: F401 (generated code imports every name from here)
@@ -24,7 +24,6 @@ from numpy import (
     ceil,
     complex128,
     copysign,
-    cos,
     cosh,
     float32,
     float64,
@@ -38,7 +37,6 @@ from numpy import (
     log10,
     nextafter,
     rint,
-    sin,
     sinh,
     sqrt,
     tan,
@@ -137,6 +135,49 @@ def tanh(x: Any) -> Any:
         return math.copysign(grown / (grown + two), x)
 
     return compute
+
+
+# 1 / (2 pi), in parts of 28 bits, so that a float32 times each is exact as a float64.
+_TURNS_PER_RADIAN = tuple(
+    (0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107 >> 28 * (6 - n) & 2**28 - 1)
+    / 2.0 ** (28 * n + 28)
+    for n in range(7)
+)
+_SINE_OF_TURNS = tuple((-1) ** (n // 2) * math.tau**n / math.factorial(n) for n in range(13, 0, -2))
+
+
+@inlined
+def _turns(x: Any) -> Any:
+    """A float32 angle of any size, as the fraction of a turn from -1/2 to 1/2."""
+    wide, turns = float64(x), 0.0
+    for n in range(len(_TURNS_PER_RADIAN)):
+        turns = fma(wide, _TURNS_PER_RADIAN[n], turns)
+        turns -= rint(turns)
+    return turns
+
+
+@inlined
+def _sine(turns: Any) -> Any:
+    """Of up to a quarter of a turn either way."""
+    return float32(turns * polynomial(turns * turns, _SINE_OF_TURNS))
+
+
+@_overloaded
+def sin(x: Any) -> Any:
+    """The sine. That of a float32 is within 2 ulp."""
+
+    def of_float32(x: Any) -> Any:
+        turns = _turns(abs(x))
+        folded = choose(abs(turns) > 0.25, math.copysign(0.5, turns) - turns, turns)
+        return _sine(folded) * math.copysign(float32(1), x)
+
+    return of_float32 if x == types.float32 else lambda x: np.sin(x)
+
+
+@_overloaded
+def cos(x: Any) -> Any:
+    """The cosine. That of a float32 is within 2 ulp."""
+    return (lambda x: _sine(0.25 - abs(_turns(x)))) if x == types.float32 else lambda x: np.cos(x)
 
 
 @_overloaded

@@ -102,9 +102,11 @@ class _Blocks:
         longest = e.max(size.pitch, KEY_BLOCK)
         self._offsets, self.units = (task.scratch(longest, "int64") for _ in range(2))
         self.by_pitch, self.by_width = (task.scratch(KEY_BLOCK, "int64") for _ in range(2))
-        list_multiples(e, self.units, longest, 1)
-        list_multiples(e, self.by_pitch, KEY_BLOCK, size.pitch)
-        list_multiples(e, self.by_width, KEY_BLOCK, self._width)
+        keys = e.min(size.keys, KEY_BLOCK)
+        queries = e.min(size.queries, self._width)
+        list_multiples(e, self.units, e.max(e.max(size.pitch, keys), queries), 1)
+        list_multiples(e, self.by_pitch, keys, size.pitch)
+        list_multiples(e, self.by_width, keys, self._width)
         self._biases = self.panel(KEY_BLOCK)
 
     def panel(self, rows: Operand) -> Pointer:
@@ -183,7 +185,7 @@ def _finite_peak(peak: Value) -> Value:
 
 
 def _log(e: Emitter, x: Value) -> Value:
-    return e.call("log", [x.convert("fpext", "double")], "double").convert("fptrunc", e.kind)
+    return e.call("log" if e.real == "float64" else "logf", [x], e.kind)
 
 
 @task
@@ -198,8 +200,9 @@ def attend_block(e: Emitter, task: Task, index: Value, variant: Variant) -> None
     all_keys, all_values = (b.input(each, head // size.share) for each in (_KEY, _VALUE))
     peaks, totals = state, state + width
     b.pack(b.input(_QUERY, head).below(row).transposed, size.features, queries, query, width)
-    clear(e, sums, size.values * width)
     for lane in b.lanes(queries):
+        for n in e.range(size.values):
+            (sums + (n * width + lane)).store(e.vector(0.0))
         (peaks + lane).store(e.vector(_HIDDEN))
         (totals + lane).store(e.vector(0.0))
     for first, keys in e.blocks(b.seen(row, queries), KEY_BLOCK):
@@ -232,11 +235,11 @@ def attend_block(e: Emitter, task: Task, index: Value, variant: Variant) -> None
         (peaks + lane).store(_reported_peak((peaks + lane).load(), divisor))
         (totals + lane).store(divisor := divisor.equals(0.0).choose(1.0, divisor))
         _scale_column(e, sums + lane, size.values, 1.0 / divisor)
-    for n in e.range(queries):
-        totals[n] = _log(e, totals[n])
     place = head * size.queries + row
+    logsumexp = task.array(_LOGSUMEXP, e.real) + place * 2
+    for n in e.range(queries):
+        logsumexp[2 * n], logsumexp[2 * n + 1] = peaks[n], _log(e, totals[n])
     b.unpack_transposed(sums, size.values, queries, task.array(_OUT, e.real) + place * size.values)
-    b.unpack_transposed(state, 2, queries, task.array(_LOGSUMEXP, e.real) + place * 2)
 
 
 def _reported_peak(peak: Value, total: Value) -> Value:

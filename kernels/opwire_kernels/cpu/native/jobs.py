@@ -1,4 +1,4 @@
-"""Jobs: numbered tasks of generated code, which threads claim one by one without the GIL.
+"""Jobs: numbered tasks of generated code, which threads claim without the GIL.
 
 The thread that owns a job posts it on the board, where spinning helpers find it. The board holds
 one job. The owner of another works alone until the board is free, since the cores are busy anyway.
@@ -26,6 +26,7 @@ _SPIN_NANOSECONDS = 1_000_000
 _HANDOVER_NANOSECONDS = 12_000
 _CHECK_NANOSECONDS = 20_000_000
 _STEPS_PER_CHECK = 1 << 16
+_CLAIMS_PER_THREAD = 32
 _ALIGNMENT, _MOST_PIECES = 64, 32
 
 
@@ -127,15 +128,20 @@ def _is_cancelled(e: Emitter, job: Pointer, thread: Value) -> Value:
 
 
 def _run_tasks(e: Emitter, job: Pointer, thread: Value, before: Callable[[], None]) -> None:
-    index = e.variable(0)
+    # Neighbouring tasks write to the same cache lines, and a claim takes as long as a small task.
+    share = e.max(job[_COUNT] // (job[_THREADS] * _CLAIMS_PER_THREAD), 1)
+    index, stop = e.variable(0), e.variable(0)
 
-    def claim() -> Value:
-        before()
-        index.set(_update(job + _NEXT, "add", 1))
+    def advance() -> Value:
+        with e.when(index.get().equals(stop.get())):
+            before()
+            index.set(_update(job + _NEXT, "add", share))
+            stop.set(index.get() + share)
         return (index.get() < job[_COUNT]) & ~_is_cancelled(e, job, thread)
 
-    with e.loop(claim):
+    with e.loop(advance):
         e.call(job[_TASK].pointer("uint8"), [job.address(), thread, index.get()])
+        index.set(index.get() + 1)
 
 
 @function(3)

@@ -12,6 +12,7 @@ from opwire_kernels.cpu.native.arguments import steps_of, walk
 from opwire_kernels.cpu.native.contraction import Contraction
 from opwire_kernels.cpu.native.epilogue import Bound, bind
 from opwire_kernels.cpu.routines import winograd
+from opwire_kernels.cpu.routines.bands import filter_bands, plan_bands
 from opwire_kernels.cpu.routines.contraction import (
     ceil_div,
     contract,
@@ -173,14 +174,15 @@ def _(
     def bound(line: int) -> Bound:
         return bind(device.target, dtype_of(sums), out.shape, line, epilogue, bias)
 
-    if suits_planes(filters, window.stride):
+    is_pointwise, by_winograd = _is_pointwise(window, out), winograd.suits(x, out, window, groups)
+    x = readable(device, x)
+    if not (is_pointwise or by_winograd) and (bands := plan_bands(device, out, x, weight, window)):
+        filter_bands(device, bands, sums, x, weight, bound(pixels))
+    elif suits_planes(filters, window.stride):
         filter_groups(device, sums, x, filters, frame, window, bound(pixels))
-    elif _is_pointwise(window, out):
+    elif is_pointwise:
         _multiply_pixels(device, sums, x, filters, epilogue, bias)
-    elif not (
-        winograd.suits(x, out, window, groups)
-        and winograd.convolve(device, sums, x, weight, window, bound(pixels))
-    ):
+    elif not (by_winograd and winograd.convolve(device, sums, x, weight, window, bound(pixels))):
         image, line = _framed(device, x, frame), pixels if pixels > 1 else len(weight)
         _sum_windows(device, sums, image, filters, window.stride, window.dilation, bound(line))
     round_into(device, out, sums)

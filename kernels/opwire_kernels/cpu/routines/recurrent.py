@@ -1,56 +1,29 @@
 """The elementwise part of a recurrent layer's step, on the CPU."""
 
-from typing import Any
-
-import numpy as np
-
-from opwire_kernels.cpu.codegen.compiler import inlined, loop
-from opwire_kernels.cpu.codegen.scalar_math import exp, tanh
+from opwire_kernels.cpu.codegen.compiler import loop
 from opwire_kernels.cpu.device import CpuDevice
-from opwire_kernels.device import Array
+from opwire_kernels.cpu.native.arguments import encode
+from opwire_kernels.cpu.native.jobs import Job
+from opwire_kernels.cpu.native.recurrent import Stepping, advance_rows
+from opwire_kernels.cpu.routines.contraction import ceil_div
+from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.ops.recurrent import advance_states, pull_back_states
 
 # An element's exponentials take about as long as touching this many elements does.
 _WORK_PER_ELEMENT = 4
-
-
-@inlined
-def _sigmoid(x: Any) -> Any:
-    return np.float32(1) / (np.float32(1) + exp(-x))
-
-
-@loop
-def _advance(
-    start: int, stop: int, states: Array, t: int, inputs: Array, products: Array, bias: Array
-) -> None:
-    # Each loop writes one row and reads few, so that LLVM can rule out overlaps, and vectorise it.
-    width = states.shape[3]
-    for row in range(start, stop):
-        given, gates, hidden = inputs[t, row], products[row], states[0, t + 1, row]
-        keep, new, old = gates[width:], gates[2 * width :], states[-1, t, row]
-        if len(states) == 1:
-            for j in range(2 * width):
-                gates[j] = _sigmoid(gates[j] + bias[j] + given[j])
-            given, last_bias = given[2 * width :], bias[2 * width :]
-            for j in range(width):
-                content = tanh(given[j] + gates[j] * (new[j] + last_bias[j]))
-                hidden[j] = content + keep[j] * (old[j] - content)
-        else:
-            cell, show = states[1, t + 1, row], gates[3 * width :]
-            for j in range(4 * width):
-                gates[j] = gates[j] + bias[j] + given[j]
-            for j in range(width):
-                cell[j] = _sigmoid(keep[j]) * old[j] + _sigmoid(gates[j]) * tanh(new[j])
-            for j in range(width):
-                hidden[j] = _sigmoid(show[j]) * tanh(cell[j])
+_ELEMENTS_PER_TASK = 1 << 12
 
 
 @advance_states.tuned("cpu")
 def _(
     device: CpuDevice, states: Array, t: int, inputs: Array, products: Array, bias: Array
 ) -> None:
-    work = products.size * _WORK_PER_ELEMENT
-    device.spread(_advance, len(products), work, states, t, inputs, products, bias)
+    (batch, columns), width = products.shape, states.shape[3]
+    size = Stepping(len(inputs), batch, width, ceil_div(_ELEMENTS_PER_TASK, columns))
+    code = advance_rows.address(device.target, dtype_of(states), columns // width)
+    threads = device.threads_for(products.size * _WORK_PER_ELEMENT)
+    job = Job(code, ceil_div(batch, size.block), threads, encode(size))
+    device.run(job, id(states), id(inputs), id(products), id(bias), t)
 
 
 @loop
