@@ -34,6 +34,7 @@ from opwire_kernels.fusion.program import Fusion, Instruction
 from opwire_kernels.interrupts import Interrupted, Watch
 from opwire_kernels.memory.meter import Meter
 from opwire_kernels.ops.attention import Dropout, Gradients, Scoring, attend, attend_backward
+from opwire_kernels.ops.byte_products import multiply_bytes
 from opwire_kernels.ops.convolution import convolve, convolve_transposed, correlate
 from opwire_kernels.ops.linalg import multiply
 from opwire_kernels.ops.pooling import Pool, pool_max, pool_mean, pool_mean_transposed
@@ -45,6 +46,7 @@ from support.devices import PLAIN, TunedCpu
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 AVX2 = Target(host().triple, "haswell", "+avx,+avx2,+fma,+f16c")
+AVX2_VNNI = AVX2._replace(features=f"{AVX2.features},+avxvnni")
 SSE = Target(host().triple, "x86-64", "")
 NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
 EDGES = [1, 2, 3, 4, 5, 6, 7, 15, 16, 17, 31, 48, 63, 64, 65, 97, 130]
@@ -178,6 +180,20 @@ def test_products(draw):
         np.testing.assert_array_equal(
             product(draw.device, left, right).astype("f8"), want.astype("f8")
         )
+
+
+@pytest.mark.parametrize("target", [host(), AVX2, AVX2_VNNI], ids=["host", "avx2", "vnni"])
+def test_products_of_bytes(target):
+    if not all(host().has(each[1:]) for each in target.features.split(",") if each[:1] == "+"):
+        pytest.skip("this processor lacks the instructions")
+    draw = Draw(target, "int32")
+    for _ in range(40):
+        rows, columns, depth = draw.pick(*EDGES), draw.pick(*EDGES), draw.pick(*EDGES, 3300)
+        x = fenced(draw.rng.integers(draw.pick(0, 255), 256, (rows, depth), "uint8"))
+        weight = draw.rng.integers(-128, draw.pick(-127, 128), (columns, depth), "int8")
+        for each in (fenced(weight), weight, weight, weight):  # The last two are packed.
+            multiply_bytes(draw.device, out := draw.device.empty((rows, columns), "int32"), x, each)
+            np.testing.assert_array_equal(out, x.astype("f8") @ weight.T.astype("f8"))
 
 
 def bias_and_gate(draw, shape):

@@ -258,6 +258,27 @@ def test_integer_products_are_exact_at_their_extremes(client, depth, dtypes):
         assert_same(model.run([a, b, az, bz]), [wanted.astype("int32")])
 
 
+@pytest.mark.parametrize("left", ["uint8", "int8"])
+@pytest.mark.parametrize("right", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"a": (3, 9), "b": (9, 4)},
+        {"a": (3, 9), "b": (9, 4), "az": (3,)},
+        {"a": (2, 3, 9), "b": (9, 4), "az": (2, 3, 1), "bz": (4,)},
+        {"a": (2, 3, 9), "b": (2, 9, 4), "az": (1,), "bz": (2, 1, 4)},
+        {"a": (9,), "b": (9, 4), "az": (), "bz": ()},
+    ],
+)
+def test_integer_products_take_each_kind_of_zero_point(client, left, right, shapes):
+    rng, dtypes = np.random.default_rng(0), {"a": left, "b": right}
+    feeds = {n: rng.integers(0, 256, shape).astype(dtypes[n[0]]) for n, shape in shapes.items()}
+    inputs = ", ".join(f"{x.dtype}{[*x.shape] or ''} {name}" for name, x in feeds.items())
+    model = client.load(build(inputs, f"y = MatMulInteger({', '.join(feeds)})"))
+    a, b, az, bz = (np.int32(feeds.get(name, 0)) for name in ("a", "b", "az", "bz"))
+    assert_same(model.run(feeds), [(a - (az[:, None] if az.ndim == 1 else az)) @ (b - bz)])
+
+
 def test_random_ops_differ_by_run_node_and_pass(client):
     loop = body("h", "g, drawn", "on = Identity(go) g = Identity(h) drawn = RandomUniformLike(h)")
     text = (

@@ -52,6 +52,15 @@ def matmul(x, y, transpose_x=False, transpose_y=False):
 
 
 @op
+def byte_matmul(x, weight):
+    typed(["uint8"], x)
+    typed(["int8"], weight)
+    need(x.ndim >= 1 and weight.ndim == 2, "x must have a dim, and weight two")
+    need(x.shape[-1] == weight.shape[1], "inner dims differ")
+    return tensor("int32", _exact(x) @ _exact(weight).T)
+
+
+@op
 def mv(x, vec):
     typed(FLOAT, x, vec)
     need((x.ndim, vec.ndim) == (2, 1), "x must have rank 2 and vec rank 1")

@@ -39,6 +39,7 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "broadcast_to",
+    "byte_matmul",
     "ceil",
     "cholesky",
     "complex",
@@ -875,6 +876,21 @@ def broadcast_to(x: ArrayLike, *, shape: int | Sequence[int]) -> Array:
         out: Has that shape.
     """
     return call("broadcast_to", x, shape=shape)[0]
+
+
+def byte_matmul(x: ArrayLike, weight: ArrayLike) -> Array:
+    """The product of quantized activations and weights, `x @ weight.T`, as int32.
+
+    The sums are exact, and wrap if they do not fit.
+
+    Args:
+        x (uint8): `[..., K]`.
+        weight (int8): `[N, K]`.
+
+    Returns:
+        out: `[..., N]`.
+    """
+    return call("byte_matmul", x, weight)[0]
 
 
 def ceil(x: ArrayLike) -> Array:

@@ -2,6 +2,7 @@
 
 from opwire_kernels.ops import attention as attention
 from opwire_kernels.ops import bitcast as bitcast
+from opwire_kernels.ops import byte_products as byte_products
 from opwire_kernels.ops import complex as complex
 from opwire_kernels.ops import convolution as convolution
 from opwire_kernels.ops import creation as creation

@@ -35,7 +35,12 @@ def clear(e: Emitter, out: Pointer, count: Value) -> None:
 
 
 def multiply_add(left: Value, right: Operand, total: Operand) -> Value:
-    return left.intrinsic("fmuladd", right, total)
+    """``left * right + total``. An int32 factor is four bytes, which are unsigned on the left."""
+    if left.kind != "i32":
+        return left.intrinsic("fmuladd", right, total)
+    operands = left.e.alike(total, left, right)
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * operands[0].lanes}"
+    return left.e.call(name, operands, "i32", operands[0].lanes)
 
 
 @subroutine

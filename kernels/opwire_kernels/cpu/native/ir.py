@@ -17,7 +17,7 @@ Operand: TypeAlias = "Value | float"
 
 # How each dtype lies in memory. Loading widens half floats to float32.
 _STORED = {"float64": "double", "float32": "float", "float16": "half", "bfloat16": "i16"}
-_STORED |= {"int64": "i64", "bool": "i8", "uint8": "i8"}
+_STORED |= {"int64": "i64", "int32": "i32", "bool": "i8", "uint8": "i8"}
 _BITS = {"double": 64, "float": 32, "half": 16, "i64": 64, "i32": 32, "i16": 16, "i8": 8, "i1": 1}
 _FLOATS = ("double", "float", "half")
 

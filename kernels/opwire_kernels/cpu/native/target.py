@@ -39,6 +39,11 @@ class Target(NamedTuple):
         return self.registers // 8
 
     @property
+    def multiplies_bytes(self) -> bool:
+        """Whether it has VNNI for its widest vectors."""
+        return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
+
+    @property
     def converts_float16(self) -> bool:
         return self.is_arm or self.has("f16c")
 

@@ -1,6 +1,7 @@
 """Importing this package loads numba and registers every tuned CPU routine."""
 
 from opwire_kernels.cpu.routines import attention as attention
+from opwire_kernels.cpu.routines import byte_products as byte_products
 from opwire_kernels.cpu.routines import convolution as convolution
 from opwire_kernels.cpu.routines import copies as copies
 from opwire_kernels.cpu.routines import ctc as ctc

@@ -11,6 +11,7 @@ from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.fusion.evaluate import cast, contiguous, fill, run_fusion, run_pass
 from opwire_kernels.fusion.loop import Domain
 from opwire_kernels.fusion.program import Fusion, Instruction
+from opwire_kernels.ops.byte_products import multiply_bytes
 from opwire_kernels.ops.linalg import multiply
 from opwire_kernels.ops.movement import broadcast_view
 from opwire_ops import dtypes
@@ -44,6 +45,9 @@ def _(
     for piece in _pieces(out, left, right, is_fused):
         (_multiply_and_sum if is_fused else _call_blas)(device, *piece)
     return cast(device, out, dtype)
+
+
+multiply_bytes.tuned("cuda")(multiply_bytes.plain)  # Its steps are routines that have CUDA forms.
 
 
 def multiply_into(

@@ -73,6 +73,28 @@ def matmul_gradient(
     ]
 
 
+byte_matmul = Op(
+    "byte_matmul",
+    """The product of quantized activations and weights, `x @ weight.T`, as int32.
+
+    The sums are exact, and wrap if they do not fit.
+    """,
+    inputs=[
+        Input("x", ("uint8",), "`[..., K]`."),
+        Input("weight", ("int8",), "`[N, K]`.", own_dtype=True),
+    ],
+    outputs=[Output("out", "`[..., N]`.")],
+)
+
+
+@byte_matmul.shape
+def byte_matmul_shape(ctx: ShapeContext, x: Spec, weight: Spec) -> Spec:
+    ctx.require(x.rank >= 1, "x must have at least one dim")
+    ctx.require(weight.rank == 2, "weight must be [N, K]")
+    ctx.same_shape(x.shape[-1:], weight.shape[1:], "weight must be [N, K], where x is [..., K]")
+    return Spec.of((*x.shape[:-1], weight.shape[0]), "int32")
+
+
 mv = Op(
     "mv",
     "A matrix times a vector.",

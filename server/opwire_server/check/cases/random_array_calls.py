@@ -125,6 +125,12 @@ def mv(draw: Draw) -> Arguments:
     return [moderate(draw, draw.nearly(each), dtype) for each in (shape, shape[1:])], {}
 
 
+def byte_matmul(draw: Draw) -> Arguments:
+    shape = draw.shape(1, 3)
+    weight = draw.integers(draw.nearly([draw.size(), shape[-1]]), -128, 127, "int8")
+    return [draw.integers(draw.nearly(shape), 0, 255, "uint8"), weight], {}
+
+
 def kron(draw: Draw) -> Arguments:
     dtype = draw.choice(REAL)
     return [draw.array(draw.shape(0, 2), dtype) for _ in range(2)], {}
@@ -389,6 +395,7 @@ GENERATORS: dict[str, Generator] = {
     "argsort": along_axis(NUMBER, descending=FLAG),
     "broadcast_to": broadcast_to,
     "concat": concat,
+    "byte_matmul": byte_matmul,
     "cumulative_prod": scan(2),
     "cumulative_sum": scan(9),
     "elu": unary(FLOAT, alpha=[1.0, 0.2, -3]),

@@ -231,6 +231,11 @@ ROUTINE_CALLS: dict[str, Callable[[np.random.Generator, int], Call]] = {
     "find_runs/int64": lambda r, n: ("unique_consecutive", [runs(r, n)], {}),
     "multiply/rows": lambda r, n: ("matmul", [whole(r, n, 50), whole(r, 50, 70)], {}),
     "multiply/one_row": lambda r, n: ("matmul", [whole(r, 1, 299), whole(r, 299, n)], {}),
+    "multiply_bytes/rows": lambda r, n: (
+        "byte_matmul",
+        [r.integers(0, 256, (n, 601), "uint8"), r.integers(-128, 128, (70, 601), "int8")],
+        {},
+    ),
     "convolve/dense": lambda r, n: (
         "conv",
         [whole(r, 2, 9, 5, n), whole(r, 20, 9, 3, 3), whole(r, 20)],

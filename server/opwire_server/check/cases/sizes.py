@@ -132,6 +132,8 @@ LARGE_CALLS: list[Callable[[], Call]] = [
     ),
     lambda: ("arange", [], {"start": -5, "stop": 1 << 20, "step": 3, "dtype": "float64"}),
     lambda: ("batch_norm", [_noise((8, 32, 1024)), _noise(32), abs(_noise(32))], {}),
+    lambda: ("byte_matmul", [exact((3, 1536), "uint8"), exact((200, 1536), "int8")], {}),
+    lambda: ("byte_matmul", [exact((2, 90, 1024), "uint8"), exact((130, 1024), "int8")], {}),
     lambda: ("broadcast_to", [_noise(768)], {"shape": _SQUARE}),
     lambda: ("cumulative_prod", [_signs(_SQUARE)], {"axis": 0}),
     lambda: ("cumulative_sum", [exact(1 << 19, "int32")], {}),

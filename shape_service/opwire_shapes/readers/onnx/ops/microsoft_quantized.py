@@ -18,6 +18,7 @@ from opwire_shapes.readers.onnx.ops.elementwise import ACTIVATIONS
 from opwire_shapes.readers.onnx.ops.quantization import (
     centred,
     dynamically_quantized,
+    integer_product,
     per_column,
     per_row,
     saturated,
@@ -55,7 +56,7 @@ def lower_integer_matmul(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    sums = centred(a, a_zero and per_row(a_zero, a)) @ centred(b, b_zero and per_column(b_zero))
+    sums = integer_product(a, b, a_zero, b_zero).astype("float32")
     out = sums * (per_row(a_scale, a) * per_column(b_scale))
     return out + bias if bias else out
 

@@ -1,7 +1,5 @@
-"""Quantization. Products of 8-bit integers are computed in floats, in pieces that stay exact."""
+"""Quantization. Products of 8-bit integers are exact, also where they are computed in floats."""
 
-import functools
-import itertools
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,6 @@ from opwire_ops.symbolic.dims import product
 from opwire_shapes.contents.context import Context
 from opwire_shapes.lowering.builder import Tensor
 from opwire_shapes.lowering.operands import (
-    along,
     clipped,
     is_known,
     numbers,
@@ -128,31 +125,52 @@ def _reach(x: Tensor, zero: Tensor | None) -> int:
     return max(max(limits.max - z, z - limits.min) for z in (zero and numbers(zero)) or [0])  # type: ignore[no-any-return]
 
 
-def _integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Value:
+def _as_bytes(x: Value, zero: Value | None, dtype: str) -> tuple[Value, Value | None]:
+    """The same distances from a zero point, in `dtype`. The zero point is int32, or None for 0."""
+    shift = np.iinfo(dtype).min - np.iinfo(x.dtype).min
+    if not shift:
+        is_zero = isinstance(zero, Tensor) and is_known(zero) and not any(numbers(zero))
+        return x, zero.astype("int32") if zero and not is_zero else None
+    moved = zero.astype("int32") + shift if zero else x.builder.full((), shift, "int32")
+    return (x.astype("int32") + shift).astype(dtype), moved
+
+
+def _byte_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
+    """The product with a matrix. The zero points come out of the sums, as sums of each factor."""
+    (a, a_zero), (b, b_zero) = _as_bytes(a, a_zero, "uint8"), _as_bytes(b, b_zero, "int8")
+    sums = ops.byte_matmul(a, b.permute((1, 0)))
+    if a_zero:
+        a_zero = per_row(a_zero, a)
+        sums = sums - a_zero * ops.sum(b.astype("int32"), axis=0).astype("int32")
+    if b_zero:
+        steps = a.astype("int32") - a_zero if a_zero else a.astype("int32")
+        sums = sums - per_column(b_zero) * ops.sum(steps, axis=-1, keepdim=True).astype("int32")
+    return sums
+
+
+def integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:
+    """``(a - a_zero) @ (b - b_zero)``, as int32."""
+    if a.rank >= 2 and b.rank == 2:
+        return _byte_product(a, b, a_zero, b_zero)
     left, right = (
         centred(a, a_zero and per_row(a_zero, a)),
         centred(b, b_zero and per_column(b_zero)),
     )
-    if not isinstance(inner := a.shape[-1], int) or inner > 2**16:
-        return (left.astype("float64") @ right.astype("float64")).astype("int64").astype("int32")
-    count = -(-inner // (_EXACT_IN_FLOAT32 // (_reach(a, a_zero) * _reach(b, b_zero)))) or 1
-    cuts = itertools.pairwise(inner * n // count for n in range(count + 1))
-    pieces = (along(left, -1, *cut) @ along(right, max(-2, -b.rank), *cut) for cut in cuts)
-    return functools.reduce(ops.add, (piece.astype("int32") for piece in pieces))
+    return (left.astype("float64") @ right.astype("float64")).astype("int64").astype("int32")
 
 
 @lowering("MatMulInteger")
 def lower_integer_matmul(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Lowered:
-    return _integer_product(a, b, a_zero, b_zero)
+    return integer_product(a, b, a_zero, b_zero)
 
 
 @lowering("QLinearMatMul", widens=True)
 def lower_quantized_matmul(node: Node, *inputs: Tensor, out_dtype: str) -> Lowered:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     factor = per_row(a_scale, a) * per_column(b_scale) / per_row(scale, a)
-    steps = _integer_product(a, b, a_zero, b_zero).astype("float32") * factor
+    steps = integer_product(a, b, a_zero, b_zero).astype("float32") * factor
     return saturated(steps, per_row(zero, a), out_dtype)
 
 
