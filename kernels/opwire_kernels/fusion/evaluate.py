@@ -65,7 +65,11 @@ def copy(device: Device, out: Array, source: Array) -> None:
 
 def fill(device: Device, out: Array, value: Scalar) -> None:
     """``out[...] = value``."""
-    bits = bits_of(dtypes.store([value], dtype_of(out))).reshape(())
+    stored = dtypes.store([value], dtype_of(out)).reshape(())
+    if not device.prefers_tuned(_copy_work(out), COMPILED_FROM):
+        out[...] = stored
+        return
+    bits = bits_of(stored)
     run_fusion(device, bits_of(out), Fusion((), (dtype_of(bits),)), (), [bits])
 
 

@@ -45,6 +45,12 @@ class Loop(NamedTuple):
     is_reduced: list[bool]
     accesses: tuple[Access, ...]
 
+    def crosswise(self) -> "Loop":
+        """The nest with its last two axes exchanged. Neither is reduced."""
+        sizes, *strides = ([*each[:-2], each[-1], each[-2]] for each in (self.sizes, *self.strides))
+        accesses = (_access(each[-1], old == "scalar") for each, old in zip(strides, self.accesses))
+        return Loop(sizes, strides, self.is_reduced, (*accesses,))
+
     def by_cells(self) -> "Loop":
         """The nest with its reduced axes last. It has at least one axis of each kind."""
         kept, reduced = (
@@ -56,6 +62,12 @@ class Loop(NamedTuple):
             strides=[[[*each, 0][axis] for axis in kept + reduced] for each in self.strides],
             is_reduced=[False] * len(kept) + [True] * len(reduced),
         )
+
+
+def _access(step: int, is_scalar: bool) -> Access:
+    if is_scalar:
+        return "scalar"
+    return "contiguous" if step == 1 else "strided" if step else "constant"
 
 
 def layouts_of(*arrays: Array) -> Layouts:
@@ -83,11 +95,5 @@ def plan_loop(domain: Domain, layouts: Layouts, outputs: int = 1) -> Loop:
             is_reduced.append(axis in domain.axes)
     if not sizes:
         sizes, columns, is_reduced = [1], [[1] * len(layouts)], [False]
-
-    def access(n: int, step: int) -> Access:
-        if n >= outputs and not layouts[n][0]:
-            return "scalar"
-        return "contiguous" if step == 1 else "strided" if step else "constant"
-
-    accesses = tuple(access(n, step) for n, step in enumerate(columns[-1]))
-    return Loop(sizes, [list(strides) for strides in zip(*columns)], is_reduced, accesses)
+    accesses = (_access(s, n >= outputs and not layouts[n][0]) for n, s in enumerate(columns[-1]))
+    return Loop(sizes, [list(strides) for strides in zip(*columns)], is_reduced, (*accesses,))

@@ -183,7 +183,8 @@ def _conversion(operand: str, source: str, target: str) -> str:
         return f"saturate_unsigned(float64({operand}))"
     if source in FLOAT and target in INTEGER:
         limits = np.iinfo(target)  # C++ has no literal for the least int64.
-        return f"saturate(float64({operand}), {limits.min + 1} - 1, {limits.max})"
+        real = "float32" if source != "float64" and limits.bits <= 16 else "float64"
+        return f"saturate({real}({operand}), {limits.min + 1} - 1, {limits.max})"
     if (source, target) == ("float64", "float16"):
         return f"round_to_odd({operand})"  # Else going through float32 would round twice.
     return operand

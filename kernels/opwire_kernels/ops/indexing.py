@@ -71,9 +71,20 @@ def gather_along(
     return [out]
 
 
+def _only_index(indices: Array, size: int) -> int | None:
+    """The one element that `indices` repeats, if that is in host memory and in ``range(size)``."""
+    if not (isinstance(indices, np.ndarray) and indices.size):
+        return None
+    is_repeated = not any(step for step, n in zip(indices.strides, indices.shape) if n > 1)
+    return index if is_repeated and 0 <= (index := indices.item(0)) < size else None
+
+
 @kernel(core.indexing.take)
 def take(call: Call, x: Array, indices: Array, *, axis: int) -> list[Array]:
     axis %= x.ndim
+    if indices.size == 1 and (index := _only_index(indices, x.shape[axis])) is not None:
+        part = x[(*[slice(None)] * axis, index, ...)]
+        return [clone(call.device, part).reshape(call.outputs[0].sizes)]
     places = checked_indices(call.device, indices, x.shape[axis])
     places = places.reshape(places.size, *[1] * (x.ndim - axis - 1))
     shape = (*x.shape[:axis], len(places), *x.shape[axis + 1 :])
@@ -118,8 +129,8 @@ def put_along_axis(
     call: Call, arr: Array, indices: Array, values: Array, *, axis: int, reduce: str
 ) -> list[Array]:
     device, axis, dtype = call.device, axis % arr.ndim, dtype_of(arr)
-    is_one_slice = indices.size == 1 and reduce == "assign" and isinstance(arr, np.ndarray)
-    if is_one_slice and 0 <= (index := indices.item()) < arr.shape[axis] and arr.size:
+    is_one_slice = reduce == "assign" and indices.shape[axis] == 1 and arr.size
+    if is_one_slice and (index := _only_index(indices, arr.shape[axis])) is not None:
         return [_put_slice(call, arr, axis, index, values)]
     indices = checked_indices(device, indices, arr.shape[axis])
     if not (arr.size and indices.size):

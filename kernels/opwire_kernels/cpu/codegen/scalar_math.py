@@ -352,11 +352,17 @@ def round_to_odd(x: Any) -> Any:
     return reinterpret(int32(toward_zero | (near != x)))
 
 
-@inlined
+@_overloaded
 def saturate(x: Any, least: Any, greatest: Any) -> Any:
-    """A float64 truncated into an integer range. NaN gives 0."""
-    inside = int64(choose((x > least) & (x < greatest), x, 0.0))
-    return choose(x >= greatest, int64(greatest), choose(x <= least, int64(least), inside))
+    """A float truncated into a range, whose ends an integer of its width holds. NaN gives 0."""
+    real, integer = _number_types(x)
+
+    def compute(x: Any, least: Any, greatest: Any) -> Any:
+        low, high = real(least), real(greatest)
+        inside = integer(choose((x > low) & (x < high), x, real(0)))
+        return choose(x >= high, integer(greatest), choose(x <= low, integer(least), inside))
+
+    return compute
 
 
 @inlined

@@ -129,7 +129,8 @@ def _as_bytes(x: Value, zero: Value | None, dtype: str) -> tuple[Value, Value | 
     """The same distances from a zero point, in `dtype`. The zero point is int32, or None for 0."""
     shift = np.iinfo(dtype).min - np.iinfo(x.dtype).min
     if not shift:
-        is_zero = isinstance(zero, Tensor) and is_known(zero) and not any(numbers(zero))
+        literal = zero.literal if isinstance(zero, Tensor) else None
+        is_zero = literal and literal.attrs.get("fill_value") == 0
         return x, zero.astype("int32") if zero and not is_zero else None
     moved = zero.astype("int32") + shift if zero else x.builder.full((), shift, "int32")
     return (x.astype("int32") + shift).astype(dtype), moved
