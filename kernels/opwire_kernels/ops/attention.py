@@ -21,7 +21,7 @@ from opwire_ops.catalog.core.random import GOLDEN, MIXING_ROUNDS
 from opwire_ops.dtypes import FLOAT
 
 # In multiply-adds. Reading an element of a key counts as 16.
-_TUNED_FROM = 1 << 18
+_TUNED_FROM = 1 << 17
 FEWEST_ROWS = 16  # In a block, so that it reuses the keys that it reads.
 
 

@@ -80,7 +80,8 @@ def by_channel(bias: Array, rank: int) -> Array:
 def _work(out: Array, x: Array, weight: Array, *_: object) -> int:
     """The multiply-adds, and as many as the plain form's copies and epilogue are worth."""
     unfolded = out.size // len(weight) * x.shape[1] * math.prod(weight.shape[2:])
-    return int(out.size * (weight.size // len(weight)) + 256 * (unfolded + out.size))
+    copies = 256 * (unfolded + out.size) + 64 * weight.size
+    return int(out.size * (weight.size // len(weight)) + copies)
 
 
 @routine(_TUNED_FROM, _work)

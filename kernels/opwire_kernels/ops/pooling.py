@@ -100,7 +100,7 @@ def _pool_work(out: Array, *others: Any) -> int:
     return int(max(getattr(each, "size", 0) for each in (out, *others)))
 
 
-@routine(1 << 15, _pool_work)
+@routine(1 << 13, _pool_work)
 def pool_max(device: Device, out: Array, indices: Array | None, x: Array, pool: Pool) -> None:
     """Fill `out` with each window's maximum, and int64 `indices` with its place in its volume.
 
@@ -141,7 +141,7 @@ def _divisors(pool: Pool, spans: Sequence[Spans]) -> Array:
     return pool.divisor or functools.reduce(np.multiply.outer, factors)
 
 
-@routine(1 << 15, _pool_work)
+@routine(1 << 13, _pool_work)
 def pool_mean(device: Device, out: Array, x: Array, pool: Pool) -> None:
     """Fill `out` with each window's sum over its divisor."""
     spans = spans_of(pool, x.shape[2:], out.shape[2:])
@@ -155,7 +155,7 @@ def pool_mean(device: Device, out: Array, x: Array, pool: Pool) -> None:
         out[at] = _unrotated(sums, out[at].shape) / _divisors(pool, spans)
 
 
-@routine(1 << 15, _pool_work)
+@routine(1 << 13, _pool_work)
 def pool_mean_transposed(device: Device, out: Array, grad: Array, pool: Pool) -> None:
     """Fill `out` with the gradient of `pool_mean` by `x`, from `grad`, the one by its result."""
     spans = spans_of(pool, out.shape[2:], grad.shape[2:])

@@ -1,5 +1,6 @@
 """Convolutions on the CPU, as Contractions that read the windows of a padded image in place."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -34,6 +35,7 @@ from opwire_kernels.cpu.routines.products import product
 from opwire_kernels.device import Array, dtype_of
 from opwire_kernels.fusion.epilogue import Epilogue
 from opwire_kernels.fusion.evaluate import cast
+from opwire_kernels.fusion.loop import Layouts, layouts_of
 from opwire_kernels.interrupts import checkpoint
 from opwire_kernels.ops.convolution import convolve, convolve_transposed, correlate
 from opwire_kernels.ops.windows import Window
@@ -65,31 +67,22 @@ def _framed(device: CpuDevice, x: Array, frame: Frame) -> Array:
     return padded(device, x, frame)
 
 
-def _sum_windows(
-    device: CpuDevice,
-    out: Array,
-    image: Array,
-    filters: Array,
-    stride: Sequence[int],
-    dilation: Sequence[int],
-    epilogue: Bound,
-) -> None:
-    """Fill strided `out` from the windows of `image`, and `filters` `[groups, M, C, ...]`.
-
-    Vectors run along the filters, or along the rows of `out` if there are too few filters.
-    """
-    (groups, count, channels, *window), (samples, _, *lengths) = filters.shape, out.shape
-    (o_sample, o_channel, *o_steps), (sample, channel, *steps) = steps_of(out), steps_of(image)
-    f_group, f_filter, *f_steps = steps_of(filters)
+@functools.lru_cache(4096)
+def _window_sums(
+    layouts: Layouts, stride: tuple[int, ...], dilation: tuple[int, ...], lanes: int
+) -> tuple[Contraction, bool]:
+    """For the layouts of `_sum_windows`: its Contraction, and whether the filters are its rows."""
+    (samples, _, *lengths), _, (groups, count, channels, *window) = (each[0] for each in layouts)
+    (o_sample, o_channel, *o_steps), (sample, channel, *steps), (f_group, f_filter, *f_steps) = (
+        [each // itemsize for each in strides] for _, strides, itemsize in layouts
+    )
     depth, moves = channels * math.prod(window), times(steps, stride)
     image_depth = walk((channels, *window), (channel, *times(steps, dilation)))
     filter_depth = walk((channels, *window), f_steps)
-    lanes, width = device.target.vector_bytes // out.itemsize, lengths[-1]
+    width = lengths[-1]
     packing = 6 if moves[-1] == 1 else 16  # In rows that could be multiplied meanwhile.
     if count < lanes and ceil_div(width, lanes) * (count + packing) < 1.5 * width:
         batch = (samples, groups, *lengths[:-1])
-        filters = filters if filters.dtype == out.dtype else cast(device, filters, dtype_of(out))
-        f_group, f_filter, *f_steps = steps_of(filters)
         size = Contraction(
             batches=math.prod(batch),
             rows=count,
@@ -97,7 +90,7 @@ def _sum_windows(
             depth=depth,
             left_batch=walk(batch, (0, f_group, *[0] * (len(batch) - 2))),
             left_rows=((count, f_filter),),
-            left_depth=walk((channels, *window), f_steps),
+            left_depth=filter_depth,
             right_batch=walk(batch, (sample, channels * channel, *moves[:-1])),
             right_depth=image_depth,
             right_step=moves[-1],
@@ -105,8 +98,7 @@ def _sum_windows(
             out_rows=((count, o_channel),),
             out_step=o_steps[-1],
         )
-        contract(device, size, out, filters, image, epilogue)
-        return
+        return size, True
     size = Contraction(
         batches=groups,
         rows=samples * math.prod(lengths),
@@ -122,7 +114,29 @@ def _sum_windows(
         out_rows=((samples, o_sample), *walk(lengths, o_steps)),  # A line ends with its sample.
         out_step=o_channel,
     )
-    contract(device, size, out, image, filters, epilogue)
+    return size, False
+
+
+def _sum_windows(
+    device: CpuDevice,
+    out: Array,
+    image: Array,
+    filters: Array,
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    epilogue: Bound,
+) -> None:
+    """Fill strided `out` from the windows of `image`, and `filters` `[groups, M, C, ...]`.
+
+    Vectors run along the filters, or along the rows of `out` if there are too few filters.
+    """
+    others = (*stride,), (*dilation,), device.target.vector_bytes // out.itemsize
+    size, is_by_filters = _window_sums(layouts_of(out, image, filters), *others)
+    if is_by_filters and filters.dtype != out.dtype:
+        filters = cast(device, filters, dtype_of(out))
+        size, _ = _window_sums(layouts_of(out, image, filters), *others)
+    factors = (filters, image) if is_by_filters else (image, filters)
+    contract(device, size, out, *factors, epilogue)
 
 
 def _by_group(array: Array, groups: int, axis: int = 0) -> Array:
