@@ -27,7 +27,7 @@ WITHOUT_GRADIENT = {
 }
 NO_FLOAT_IN_AND_OUT = {
     *("all", "any", "arange", "argmax", "argmin", "argsort", "full", "isclose", "one_hot"),
-    *("searchsorted", "shape", "isin", "repeat_indices"),
+    *("searchsorted", "shape", "isin", "repeat_indices", "byte_matmul"),
     *("random_integers", "random_normal", "random_uniform"),
 }
 

@@ -23,7 +23,7 @@ def run(source, **variables):
 # This is how CuPy compiles and saves a kernel of its own, up to where it needs a driver.
 _COMPILE_WITH_CUPY = """
 import json, os
-import opwire_kernels.cuda.device
+from opwire_kernels.cuda import device, nvrtc
 from cupy._core import core
 from cupy.cuda import compiler, function
 
@@ -34,7 +34,8 @@ class Module(function.Module):
 compiler.function = type("function", (), {"Module": Module})
 compiler._get_arch_for_options_for_nvrtc = lambda _: ("-arch=sm_90", "cubin")
 source = '#include <cupy/complex.cuh>\\n__global__ void k(complex<double>* z) { *z = exp(*z); }'
-compiler._compile_module_with_cache(source, core.assemble_cupy_compiler_options(()), arch="90")
+options = core.assemble_cupy_compiler_options(nvrtc.INCLUDES)
+compiler._compile_module_with_cache(source, options, arch="90")
 """
 
 
