@@ -57,7 +57,7 @@ def byte_matmul(x, weight):
     typed(["int8"], weight)
     need(x.ndim >= 1 and weight.ndim == 2, "x must have a dim, and weight two")
     need(x.shape[-1] == weight.shape[1], "inner dims differ")
-    return tensor("int32", x.astype("int64") @ weight.astype("int64").T)
+    return tensor("int32", _exact(x).astype("int64") @ _exact(weight).astype("int64").T)
 
 
 @op
