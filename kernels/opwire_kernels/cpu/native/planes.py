@@ -124,10 +124,11 @@ def _filter_rows(
     out: Pointer,
     upcoming: Pointer,
     stride: int,
+    count: int,
 ) -> None:
-    """Fill some rows from `first`, and prefetch as much of the `upcoming` plane."""
+    """Fill `count` rows from `first`, and prefetch as much of the `upcoming` plane."""
     e = out.e
-    group = [e.min(first + n, size.rows - 1) for n in range(_TOGETHER)]
+    group = [first + n for n in range(count)]
     for column, mask in e.vectors(size.columns):
         task.spend(size.taps)
         starts = [padded + (rows[row] + column * stride) for row in group]
@@ -153,19 +154,10 @@ def filter_planes(e: Emitter, task: Task, index: Value, stored: str, stride: int
         upcoming = padder.start_of(plane + 1)
         for result in e.range((plane + 1) * size.multiplier, start=plane * size.multiplier):
             weights = task.array(2, e.real) + result % (size.channels * size.multiplier) * size.taps
-            for first in e.range(size.rows, step=_TOGETHER):
-                _filter_rows(
-                    task,
-                    size,
-                    padded,
-                    rows,
-                    taps,
-                    weights,
-                    first,
-                    out + result * area,
-                    upcoming,
-                    stride,
-                )
+            for first, height in e.blocks(size.rows, _TOGETHER):
+                operands = (padded, rows, taps, weights, first, out + result * area, upcoming)
+                for count in e.cases(height, range(_TOGETHER, 0, -1)):
+                    _filter_rows(task, size, *operands, stride, count)
             epilogue.call(task, 4, out, result * area, 1, area)
 
 
