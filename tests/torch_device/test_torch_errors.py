@@ -80,7 +80,9 @@ def test_mistakes_raise_at_the_call(client, mistake, kind, message):
 
 
 BACKWARD = """
-import os, signal, threading, time, torch, opwire as ow, opwire.torch
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+import os, threading, torch, opwire as ow, opwire.torch
 ow.connect(device="cpu")
 x = torch.ones(3, device="opwire", requires_grad=True)
 
