@@ -115,4 +115,5 @@ def test_the_libraries_load_and_take_the_calls_that_the_emulator_gets(tmp_path):
     source = _LIBRARIES.replace("CONSTANTS", repr([*constants]))
     found, stops = run(source, HOME="/dev/null", CUDA_VISIBLE_DEVICES="")
     assert found == constants
-    assert set(stops) <= {"CUDARuntimeError", "CUBLASError", "CuFFTError"}
+    # From CuPy 14.3, cuBLAS is reached through nvmath, which has its own error for no driver.
+    assert set(stops) <= {"CUDARuntimeError", "CUBLASError", "CuFFTError", "NotSupportedError"}

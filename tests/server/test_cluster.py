@@ -171,8 +171,8 @@ class TestOneFront:
             b.finished_requests - a.finished_requests
             for a, b in zip(before, alice.status().workers)
         ]
-        assert sum(done) == 60
-        assert min(done[:2]) > 0
+        assert sum(done) == 60 + 2  # One request takes the weights to each node.
+        assert min(done[:2]) > 1
         assert alice.sessions() == []
 
     def test_an_actor_serves_nobody_but_its_front(self, alice):
