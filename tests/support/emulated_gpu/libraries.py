@@ -179,7 +179,7 @@ class Libraries:
         matrices = [each for each in arguments if isinstance(each, cupy.ndarray)]
         assert all(x.size and x.dtype in (np.float64, np.complex128) for x in matrices)
         emulated.calls[name] += 1
-        emulated.streamSynchronize(cupy.cuda.get_current_stream().ptr)
+        emulated.streamSynchronize(stream := cupy.cuda.get_current_stream().ptr)
         try:
             given = (*map(on_host, matrices), *arguments[len(matrices) :])
             found = getattr(np.linalg, name)(*given, **options)
@@ -194,7 +194,8 @@ class Libraries:
         def transposed_view(result):
             dtype = np.complex128 if name in ("eig", "eigvals") else result.dtype
             out = cupy.empty(result.shape[::-1], dtype).T
-            on_host(out)[...] = result
+            # Another request may have freed this memory while work on it is still queued.
+            emulated.enqueue(stream, functools.partial(np.copyto, on_host(out), result))
             return out
 
         return (
