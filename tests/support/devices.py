@@ -3,12 +3,14 @@
 import contextvars
 import functools
 
+import numpy as np
 import pytest
 
 from opwire import InvalidArgument, Spec
 from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.executor import run_program, run_unfused
 from opwire_kernels.memory.meter import Meter
+from opwire_kernels.ops.linalg import multiply
 from opwire_kernels.planner import Program
 from opwire_kernels.reference import PlainCpu, run_on
 from opwire_ops.graph import graph_of_call
@@ -42,6 +44,11 @@ class User:
 
     def __call__(self, function, *args):
         return self._context.run(function, *args)
+
+
+def product(device, left, right, finish=None):
+    shape = np.matmul(*(np.zeros(each.shape, bool) for each in (left, right))).shape
+    return multiply(device, left, right, shape, finish).reshape(shape)
 
 
 def execute(device, op, inputs, attrs, outputs=()):

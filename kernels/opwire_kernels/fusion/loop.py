@@ -45,7 +45,7 @@ class Loop(NamedTuple):
     is_reduced: list[bool]
     accesses: tuple[Access, ...]
 
-    def crosswise(self) -> "Loop":
+    def interchanged(self) -> "Loop":
         """The nest with its last two axes exchanged. Neither is reduced."""
         sizes, *strides = ([*each[:-2], each[-1], each[-2]] for each in (self.sizes, *self.strides))
         accesses = (_access(each[-1], old == "scalar") for each, old in zip(strides, self.accesses))

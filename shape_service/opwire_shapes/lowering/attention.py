@@ -17,10 +17,8 @@ def _operands(tensor: Tensor, op: str, **attrs: object) -> Any:
 
 
 def _number(tensor: Tensor) -> float | None:
-    if tensor.literal and tensor.literal.op == "full" and tensor.spec.dims in ((), (1,)):
-        value = tensor.literal.attrs["fill_value"]
-        return value if isinstance(value, int | float) else None
-    return None
+    value = tensor.fill_value
+    return value if isinstance(value, int | float) and tensor.spec.dims in ((), (1,)) else None
 
 
 def _scaled_product(scores: Tensor) -> tuple[Tensor, Tensor, float] | None:

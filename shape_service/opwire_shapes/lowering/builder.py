@@ -59,6 +59,11 @@ class Tensor(Value):
         self.origin: Origin | None = None
         self.unrounded: Tensor | None = None
 
+    @property
+    def fill_value(self) -> Any:
+        """The value of all its elements, if it is a literal `full`. Else None."""
+        return self.literal.attrs.get("fill_value") if self.literal else None
+
     def described(self, spec: Spec) -> Tensor:
         """The same data, with a Spec that is known to be true of it."""
         copy = Tensor(self.builder, spec, self.name, self.is_constant)

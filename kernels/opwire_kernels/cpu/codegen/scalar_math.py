@@ -158,7 +158,7 @@ def _turns(x: Any) -> Any:
 
 @inlined
 def _sine(turns: Any) -> Any:
-    """Of up to a quarter of a turn either way."""
+    """The sine of up to a quarter of a turn either way."""
     return float32(turns * polynomial(turns * turns, _SINE_OF_TURNS))
 
 

@@ -18,7 +18,7 @@ from opwire_kernels.fusion.evaluate import cast
 from opwire_kernels.ops.windows import Window
 from opwire_ops.dtypes import NUMPY, compute_type
 
-# A task's planes and sums stay in the second cache. Twice this is the most that is put up with.
+# A task's planes and sums stay in the second cache. The least band may take twice this.
 _BAND_BYTES = 1 << 18
 _TASKS_PER_THREAD = 4
 _WIDEST_STRIDE = 2
@@ -44,6 +44,8 @@ def _plan(
     window: Window,
     threads: int,
 ) -> Bands | None:
+    """For 2-D shapes, and a window of one or two axes."""
+    window = Window(*(each[1:] for each in window.in_3d()))
     (samples, _, height, width), (*_, rows, columns) = shape, out_shape
     channels, filters, real = shape[1] // groups, out_shape[1] // groups, compute_type(stored)
     itemsize = NUMPY[real].itemsize
@@ -113,7 +115,6 @@ def plan_bands(
         return None
     if x.ndim == 3:
         x, out = x[:, :, None], out[:, :, None]
-        window = Window(*((first, *rest) for first, rest in zip((1, 1, 1, 0, 0), window)))
     threads = device.threads_for(out.size * (1 + weight.size // len(weight) // 64))
     layout = (dtype_of(x), x.shape, (*steps_of(x),))
     return _plan(device.target, *layout, out.shape, groups, window, threads)

@@ -68,7 +68,7 @@ def _framed(device: CpuDevice, x: Array, frame: Frame) -> Array:
 
 
 @functools.lru_cache(4096)
-def _window_sums(
+def _contraction_of(
     layouts: Layouts, stride: tuple[int, ...], dilation: tuple[int, ...], lanes: int
 ) -> tuple[Contraction, bool]:
     """For the layouts of `_sum_windows`: its Contraction, and whether the filters are its rows."""
@@ -131,10 +131,10 @@ def _sum_windows(
     Vectors run along the filters, or along the rows of `out` if there are too few filters.
     """
     others = (*stride,), (*dilation,), device.target.vector_bytes // out.itemsize
-    size, is_by_filters = _window_sums(layouts_of(out, image, filters), *others)
+    size, is_by_filters = _contraction_of(layouts_of(out, image, filters), *others)
     if is_by_filters and filters.dtype != out.dtype:
         filters = cast(device, filters, dtype_of(out))
-        size, _ = _window_sums(layouts_of(out, image, filters), *others)
+        size, _ = _contraction_of(layouts_of(out, image, filters), *others)
     factors = (filters, image) if is_by_filters else (image, filters)
     contract(device, size, out, *factors, epilogue)
 

@@ -26,8 +26,9 @@ _SLICE = 1 << 25  # Work between two checks for cancellation.
 _MOST_TERMS = 1 << 20  # More would have left the cache by the next pass.
 _PREFETCHED_FROM = 1 << 19  # Fewer elements are likely to be in a near cache.
 _SHORTEST_LINE = 32  # Several cells of shorter lines share their cache lines.
-# Starting a line costs more than a few elements do, so these are crossed while they fit the cache.
-_SHORT_LINE, _CROSSED_LINES = 4, range(16, 4096)
+# Starting a line costs more than a few elements do. So the loop over such lines goes innermost, if
+# there are enough of them, and they fit the cache.
+_SHORT_LINE, _LINE_COUNTS = 4, range(16, 4096)
 _CELLS_FOR_A_THREAD = 4  # With fewer, one more than the others is a long wait.
 
 # The source names all that the code depends on outside cpu/, since it keys the kernel cache.
@@ -91,8 +92,8 @@ def _prepared(fusion: Fusion, loop: Loop, passes: Passes, by_cells: bool) -> _Pr
 def _prepare_pass(fusion: Fusion, domain: Domain, layouts: Layouts) -> _Prepared:
     count, totals = len(fusion.results), fusion.totals()
     loop = plan_loop(domain, layouts, count)
-    if not totals and loop.sizes[-1] <= _SHORT_LINE and [0, *loop.sizes][-2] in _CROSSED_LINES:
-        loop = loop.crosswise()
+    if not totals and loop.sizes[-1] <= _SHORT_LINE and [0, *loop.sizes][-2] in _LINE_COUNTS:
+        loop = loop.interchanged()
     varies = tuple(n not in totals and each != "scalar" for n, each in enumerate(loop.accesses))
     return _prepared(fusion, loop, plan_passes(fusion, varies, False), False)
 

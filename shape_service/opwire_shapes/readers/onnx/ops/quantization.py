@@ -129,8 +129,7 @@ def _as_bytes(x: Value, zero: Value | None, dtype: str) -> tuple[Value, Value | 
     """The same distances from a zero point, in `dtype`. The zero point is int32, or None for 0."""
     shift = np.iinfo(dtype).min - np.iinfo(x.dtype).min
     if not shift:
-        literal = zero.literal if isinstance(zero, Tensor) else None
-        is_zero = literal and literal.attrs.get("fill_value") == 0
+        is_zero = isinstance(zero, Tensor) and zero.fill_value == 0
         return x, zero.astype("int32") if zero and not is_zero else None
     moved = zero.astype("int32") + shift if zero else x.builder.full((), shift, "int32")
     return (x.astype("int32") + shift).astype(dtype), moved
@@ -157,7 +156,9 @@ def integer_product(a: Value, b: Value, a_zero: Value | None, b_zero: Value | No
         centred(a, a_zero and per_row(a_zero, a)),
         centred(b, b_zero and per_column(b_zero)),
     )
-    return (left.astype("float64") @ right.astype("float64")).astype("int64").astype("int32")
+    is_exact = isinstance(terms := a.shape[-1], int) and terms * 255**2 <= _EXACT_IN_FLOAT32
+    dtype = "float32" if is_exact else "float64"
+    return (left.astype(dtype) @ right.astype(dtype)).astype("int64").astype("int32")
 
 
 @lowering("MatMulInteger")
