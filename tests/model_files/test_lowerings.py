@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import opwire as ow
 from support.onnx_models import assert_same, build, peer, random_feeds
@@ -362,3 +363,20 @@ def test_attention_that_is_spelled_out(client, scores, axis, weights, is_attenti
         np.testing.assert_allclose(got, judge(feeds)[0], rtol=1e-4, atol=1e-5)
     names = {span.name for trip in profile.round_trips for span in trip.spans}
     assert ("attention" in names) == is_attention
+
+
+@pytest.mark.parametrize("weights", [GUARD, "w = Identity(p)"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["q", "k", "v", "mask"])
+def test_spelled_out_attention_on_values_that_are_not_finite(client, name, poison, weights):
+    inputs = "float[2, 3, N, 4] q, float[2, 3, 4, M] k, float[2, 3, M, 5] v, float[2, 1, N, M] mask"
+    text = f"{ZERO} qk = MatMul(q, k) s = Add(qk, mask) p = Softmax(s) {weights} y = MatMul(w, v)"
+    model = build(inputs, text)
+    loaded = client.load(model)
+    for size in (3, 70):
+        feeds = random_feeds(model, {"N": size, "M": size + 1}, np.random.default_rng(0))
+        feeds = {n: x / 4 for n, x in feeds.items()}
+        feeds[name][1, 0, 1, 2] = poison
+        with np.errstate(invalid="ignore"):
+            [wanted] = ReferenceEvaluator(model).run(None, feeds)
+        np.testing.assert_allclose(loaded.run(feeds)[0], wanted, rtol=1e-4, atol=1e-5)

@@ -61,4 +61,8 @@ def as_attention(weights: Tensor, value: Tensor) -> Value | None:
         highest = ops.max(mask, axis=[-1], keepdim=True, initial=-math.inf)
         mask = mask + (highest - highest)
     key = ops.permute_dims(keys, axes=[*range(last - 1), last, last - 1])
-    return ops.attention(query, key, value, mask, scale=scale)
+    out: Value = ops.attention(query, key, value, mask, scale=scale)
+    if softmax is weights:
+        return out
+    # The guard zeroes a row of NaN weights. What is left is 0, or NaN where a value is not finite.
+    return ops.where(ops.isnan(out), ops.sum(value * 0, axis=[-2], keepdim=True), out)
