@@ -61,6 +61,8 @@ def test_a_cut_transfer_resumes_in_both_directions(small, way, is_half_open):
     x = random_bytes(28 * MIB)
     with Proxy(small.address, 0.002, 2000) as link, ow.connect(link.address, timeout=30) as client:
         link.is_half_open = is_half_open
+        # gRPC drops what a receiver has not read at a cut, and a busy one can be 14 MiB behind.
+        link.silence = 0.25
         link.cut_after(12 * MIB, 25 * MIB, 42 * MIB, 54 * MIB)
         assert np.array_equal(WAYS[way](client, x), ~x)
         assert link.cuts == 4

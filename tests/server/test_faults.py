@@ -170,7 +170,8 @@ def test_killing_the_front_leaves_no_process_or_shared_memory():
         wait_until(lambda: not any(map(is_running, pids)))
         with pytest.raises(ow.Unavailable):
             client.execute("abs", [1])
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    # Tests that run beside this one have files there for a while, and a leak would stay.
+    wait_until(lambda: set(os.listdir("/dev/shm")) <= shared_memory, 120)
 
 
 def test_a_log_that_nobody_reads_stops_nothing():

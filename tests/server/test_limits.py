@@ -359,19 +359,18 @@ def roomy(tmp_path_factory):
     ],
 )
 def test_a_long_op_stalls_nobody_and_stops_at_its_deadline(roomy, work):
-    with (
-        ow.connect(roomy.address, token=BOB) as bob,
-        ow.connect(roomy.address, token=ALICE, timeout=2.5),
-        ThreadPoolExecutor(1) as pool,
-    ):
-        long = pool.submit(float, work())
-        long_work.wait_for_work(pid := worker(bob).pid)
-        for n in range(20):
-            assert bob.execute("abs", [-n]) == [n]
-        assert not long.done()
-        with pytest.raises(ow.DeadlineExceeded):
-            long.result()
+    with ow.connect(roomy.address, token=BOB) as bob, ThreadPoolExecutor(1) as pool:
+        with ow.connect(roomy.address, token=ALICE):  # A deadline here would time Bob's calls.
+            long = pool.submit(float, work())
+            long_work.wait_for_work(pid := worker(bob).pid)
+            for n in range(20):
+                assert bob.execute("abs", [-n]) == [n]
+            assert not long.done()
         long_work.wait_for_rest(pid)
+        with ow.connect(roomy.address, token=ALICE, timeout=1):
+            with pytest.raises(ow.DeadlineExceeded):
+                float(work())
+            long_work.wait_for_rest(pid)
 
 
 def test_grpcs_own_deadline_stops_a_sessions_work(roomy):

@@ -23,6 +23,7 @@ class Proxy:
         is_half_open: A cut reaches only the client, as when a laptop changes its network.
         cut_at_reply: Bytes of requests after which the next reply is lost with its connection.
         cut_at_bytes: The totals of both directions' bytes at which it cuts, in order.
+        silence: Seconds for which nothing arrives before such a cut.
     """
 
     def __init__(self, address, rtt=0.0, mbit=None):
@@ -33,7 +34,7 @@ class Proxy:
             _like_ethernet(self._listener)
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.is_down, self.is_half_open, self.cut_at_reply = False, False, None
-        self.cut_at_bytes = []
+        self.cut_at_bytes, self.silence = [], 0
         self.cuts = self.uploaded = self.downloaded = 0
         self._pairs, self._orphans, self._lock = [], [], threading.RLock()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -87,6 +88,7 @@ class Proxy:
         with self._lock:
             if self.cut_at_bytes and self.uploaded + self.downloaded >= self.cut_at_bytes[0]:
                 del self.cut_at_bytes[0]
+                time.sleep(self.silence)
             elif is_upload:
                 self.uploaded += len(data)
                 return True
