@@ -1,5 +1,7 @@
 """Small graphs with symbolic dims, each at several sizes against ONNX Runtime."""
 
+import warnings
+
 import numpy as np
 import onnx
 import pytest
@@ -98,6 +100,33 @@ def test_a_loop_with_no_pass_stacks_nothing(client):
     model = client.load(build(f"{MATRIX}, int64 n", f'z, y = Loop<{loop}>(n, "", x)'))
     shapes = [model.run({"x": np.ones((2, 3), "float32"), "n": n})[0].shape for n in (2, 0, -1)]
     assert shapes == [(2, 2, 3), (0, 2, 3), (0, 2, 3)]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("inputs", [MATRIX, "float[3, 5] x"])
+@pytest.mark.parametrize(
+    "scales", ["1, 1.125", "1.25, 1.125", "1.1, 1.1", "1.5, 1.125", "2, 1.125", "2.25, 2.125"]
+)
+def test_a_resize_whose_sizes_lose_the_fraction_of_a_scale(client, mode, inputs, scales):
+    text = f's = Constant<value = float[2] {{{scales}}}>() y = Resize<mode = "{mode}">(x, "", s)'
+    check(client, build(inputs, text), [*SIZES, {"N": 1, "M": 7}, {"N": 3, "M": 11}])
+
+
+@pytest.mark.parametrize(
+    ("text", "x"),
+    [
+        ("y = ReduceMean(x, one)", [[], []]),
+        *(
+            (f"y = {op}", [[1, np.nan, 3, 0], [np.nan, 1, 3, 0], [1, 3, 0, np.nan]])
+            for op in ("ArgMax<axis = 1>(x)", "ArgMin<axis = 1>(x)", "ReduceMax(x, one)")
+        ),
+    ],
+)
+def test_reductions_of_nan_or_of_nothing_follow_onnxs_reference(client, text, x):
+    model, feeds = build(MATRIX, text, one=[1]), {"x": np.float32(x)}
+    with warnings.catch_warnings(action="ignore"):
+        wanted = ReferenceEvaluator(model).run(None, feeds)
+    np.testing.assert_equal(client.load(model).run(feeds), wanted)
 
 
 def test_a_local_function(client):

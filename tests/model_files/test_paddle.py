@@ -48,6 +48,12 @@ def test_shapes_are_at_least_as_exact_as_paddles(shapes, name):
     assert by_their_text
 
 
+def test_a_squeeze_that_would_change_the_saved_rank_is_refused(client):
+    feeds, _ = case_of("kept_shapes", 0)
+    with pytest.raises(ow.InvalidArgument, match="a dynamic dim is 1"):
+        client.load(PROGRAMS["kept_shapes"]).run([feeds["x"][:1]])
+
+
 def test_any_file_name_will_do(client, tmp_path):
     source, (feeds, wanted) = PROGRAMS["lenet"], case_of("lenet", 0)
     text = source.read_text()

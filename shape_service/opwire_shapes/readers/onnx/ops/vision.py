@@ -119,7 +119,7 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 def _nearest(x: Value, axis: int, new: Dim, scale: float | None, how: str, rounding: str) -> Value:
     """`x` resized along one axis. Ties fall as in ONNX Runtime, which divides in float32."""
     old, builder = x.shape[axis], x.builder
-    times = int(scale) if scale and scale.is_integer() else exact_quotient(new, old)
+    times = exact_quotient(new, old) if scale is None else int(scale) if scale % 1 == 0 else None
     is_repeat = (how, rounding) == ("asymmetric", "floor") or (
         "half_pixel" in how and "round" in rounding and how[:2] != "tf"
     )
@@ -187,6 +187,7 @@ def lower_resize(
             new = [n if s == 1 else sizes(p)[0] for n, s, p in zip(old, scales, products)]
         else:
             new = [node.shape[axis] for axis in axes]
+    source = x
     for axis, before, after, scale in reversed([*zip(axes, old, new, scales, strict=True)]):
         if scale == 1 or (scale is None and before == after):
             continue
@@ -208,7 +209,20 @@ def lower_resize(
             antialias=bool(antialias),
             exclude_outside=bool(exclude_outside),
         )
-    return x
+    # From 1.5 on, a scale keeps only a size of 1, for which resizing is copying.
+    may_keep_shape = all(s and 1 <= s < 2 for s in scales) and any(1 < s < 1.5 for s in scales)
+    return _unless_shape_is_kept(x, source) if may_keep_shape else x
+
+
+def _unless_shape_is_kept(resized: Value, source: Value) -> Value:
+    """`source` if it has the shape of `resized`, as in ONNX Runtime, PyTorch and Paddle."""
+    growth, builder = sum(resized.shape) - sum(source.shape), source.builder
+    if isinstance(growth, int):
+        return resized if growth else source
+    for axis, (old, new) in enumerate(zip(source.shape, resized.shape)):
+        if old != new:
+            source = ops.take(source, ops.minimum(builder.arange(new), old - 1), axis=axis)
+    return ops.where(builder.full((), growth, "int64") > 0, resized, source)
 
 
 @rule("GridSample")

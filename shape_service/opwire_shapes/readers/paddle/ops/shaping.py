@@ -32,7 +32,12 @@ def squeeze(g: Emitter, x: Var, given: Var) -> str:
     axes = {axis % x.rank for axis in constants(given) or range(x.rank) if x.rank}
     # An axis of another size than 1 is left, and the declared rank says if a dynamic one goes.
     dropped = sorted((a for a in axes if abs(x.dims[a]) == 1), key=lambda axis: -x.dims[axis])
-    return g("Squeeze", x, dropped[:count]) if (count := x.rank - g.result.rank) else x.name
+    out, count = x.name, x.rank - g.result.rank
+    if kept := dropped[count:]:  # Paddle would drop these too, and later ops rely on the rank.
+        is_one = g("Equal", g("Gather", g("Shape", x), kept), 1)
+        message = "a dynamic dim is 1, which would change the saved rank. Name squeeze's axes."
+        [out] = g.catalog("require", 1, x, g("Not", is_one), message=message)
+    return g("Squeeze", out, dropped[:count]) if count else out
 
 
 @translation("unsqueeze")
