@@ -1,6 +1,7 @@
 """A TCP proxy on loopback that can delay, throttle and cut its connections."""
 
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -128,6 +129,7 @@ class Proxy:
             self.cuts += 1
             while self._pairs:
                 near, far = self._pairs.pop()
+                _reset_at_close(near)
                 (self._orphans.append if self.is_half_open else _shut)(far)
                 _shut(near)
 
@@ -142,6 +144,12 @@ class Proxy:
         for far in self._orphans:
             _shut(far)
             far.close()
+
+
+def _reset_at_close(end):
+    """After a mere FIN, a sender that faces a closed window waits for its 20 s timeout."""
+    with suppress(OSError):
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def _shut(end):
