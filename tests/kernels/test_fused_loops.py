@@ -6,9 +6,11 @@ import pytest
 import opwire as ow
 from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.executor import run_program, run_unfused
+from opwire_kernels.fusion.evaluate import copy
 from opwire_kernels.fusion.reduce import run_in_passes, run_rows
 from opwire_kernels.planner import Program
 from opwire_kernels.reference import run_on
+from opwire_ops.dtypes import NUMPY
 from opwire_ops.spec import spec_of
 from support.cases import assert_same
 from support.devices import PLAIN, TUNED, TunedCpu
@@ -110,6 +112,32 @@ def test_sums_down_any_number_of_rows(compiled):
 
             inputs = exact(*shape), exact(*shape[:2], 1)
             assert_same(results(compiled, sums, *inputs), sums(*inputs))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("width", [5, 15, 16])
+def test_costly_ops_on_short_lines(width):
+    x, shift = exact(3, width, 37) / 4, exact(width)
+    got = results(TUNED, lambda x, shift: [ow.exp(x.mT), ow.exp(x.mT + shift)], x, shift)
+    assert_same(got, [np.exp(x.mT), np.exp(x.mT + shift)], 1e-6, 0)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "bfloat16", "float32", "complex128"])
+@pytest.mark.parametrize("width", [1, 2, 3, 8, 32, 33])
+def test_copies_of_short_rows(dtype, width):
+    whole = exact(7, 600, 2 * width + 1).astype(NUMPY[dtype])
+    sources = [whole[..., :width], whole[::-1, ::-1, 1 : width + 1], whole[..., 1::2]]
+    sources += [whole[:1, :, :width], np.broadcast_to(whole[0, 0, :width], (7, 600, width))]
+    for source in sources:
+        got, want = np.zeros((2, 600, 7, width + 2), whole.dtype).swapaxes(1, 2)
+        copy(ThreadedCpu(3), got[..., 1:-1], source)
+        want[..., 1:-1] = source
+        assert_same([got], [want])
+
+
+class ThreadedCpu(CpuDevice):
+    def split(self, count, work):
+        return super().split(count, 2**40)
 
 
 class WatchedCpu(TunedCpu):

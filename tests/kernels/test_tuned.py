@@ -6,15 +6,23 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import opwire as ow
 from opwire_kernels.cpu import routines as _registers_forms  # noqa: F401
 from opwire_kernels.cpu.device import CpuDevice
 from opwire_kernels.routine import NEVER, ROUTINES
 from opwire_server.check.cases.routine_calls import ROUTINE_CALLS, routine_call
 from opwire_server.check.cases.sizes import first_compiled_size
 from support.cases import ROOT, assert_same
-from support.devices import TUNED, assert_matches_plain, execute
+from support.devices import (
+    JOB_FUNCTIONS,
+    TUNED,
+    assert_fused_is_unfused,
+    assert_matches_plain,
+    execute,
+)
 
 
 def test_every_routine_has_a_cpu_form_and_a_routine_call():
@@ -90,16 +98,35 @@ def lerp_in_new_process(size, cache):
     return subprocess.check_output(command, env=env, cwd=ROOT / "tests", text=True)
 
 
+@pytest.mark.parametrize(("op", "is_compiled"), [(ow.sqrt, True), (ow.exp, False)])
+def test_a_long_chain_is_compiled_sooner_only_if_that_changes_no_bit(op, is_compiled):
+    class Watched(CpuDevice):
+        jobs = 0
+
+        def run(self, job, *words):
+            self.jobs += 1
+            super().run(job, *words)
+
+    def chain(x):
+        for n in range(2, 6):
+            x = op(x * x + 0.3) / n
+        return x
+
+    x, device = np.random.default_rng(0).random(40_001, "float32"), Watched(2)
+    assert_fused_is_unfused(device, ow.capture(chain, ow.Spec(x.shape, "float32")), [x])
+    assert device.jobs == is_compiled
+
+
 def test_small_work_loads_no_compiler(tmp_path):
     assert lerp_in_new_process(100, tmp_path) == "False 0\n"
 
 
 @pytest.mark.slow
 def test_kernels_are_compiled_once_unless_their_file_is_damaged(tmp_path):
-    assert lerp_in_new_process(200_000, tmp_path / "here") == "True 1\n"
+    assert lerp_in_new_process(200_000, tmp_path / "here") == f"True {1 + JOB_FUNCTIONS}\n"
     moved = (tmp_path / "here").rename(tmp_path / "there")
     assert lerp_in_new_process(300_001, moved) == "True 0\n"
-    [kernel] = moved.rglob("*.kernel")
+    kernel = max(moved.rglob("*.kernel"), key=os.path.getsize)
     kernel.write_bytes(kernel.read_bytes()[:-9])
     assert lerp_in_new_process(200_000, moved) == "True 1\n"
 
@@ -107,4 +134,6 @@ def test_kernels_are_compiled_once_unless_their_file_is_damaged(tmp_path):
 @pytest.mark.slow
 def test_an_unusable_cache_folder_is_no_obstacle(tmp_path):
     (tmp_path / "file").touch()
-    assert lerp_in_new_process(200_000, tmp_path / "file" / "cache") == "True 1\n"
+    assert (
+        lerp_in_new_process(200_000, tmp_path / "file" / "cache") == f"True {1 + JOB_FUNCTIONS}\n"
+    )

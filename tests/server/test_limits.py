@@ -12,6 +12,7 @@ from opwire_protos.graphs import encode_graph
 from opwire_protos.v1.op_service_pb2 import ExecuteRequest, GraphRequest, RunRequest
 from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
 from support import long_work
+from support.devices import JOB_FUNCTIONS
 from support.proxy import Proxy
 from support.servers import (
     ADMIN,
@@ -325,9 +326,10 @@ def test_compiles_that_nobody_waits_for_are_dropped(tmp_path):
         ThreadPoolExecutor(8) as pool,
     ):
         client.execute("square", [x])
+        before = len([*tmp_path.rglob("*.kernel")])
         list(pool.map(attempt, names))
         long_work.wait_for_rest(worker(client).pid, 20)
-        assert worker(client).compiles < 1 + len(names) / 2
+        assert worker(client).compiles < before + len(names) / 2
 
 
 def test_kernels_in_memory_and_on_disk(tmp_path):
@@ -339,7 +341,7 @@ def test_kernels_in_memory_and_on_disk(tmp_path):
     with serving(*flags, "--cache-dir", tmp_path) as server, ow.connect(server.address) as client:
         for op in ("exp", "sqrt", "tanh"):
             np.testing.assert_allclose(client.execute(op, [x])[0], getattr(np, op)(x), 1e-14)
-    assert len([*tmp_path.rglob("*.kernel")]) == 1
+    assert len([*tmp_path.rglob("*.kernel")]) == 1 + JOB_FUNCTIONS
     assert (stale.exists(), foreign.exists()) == (False, True)
 
 

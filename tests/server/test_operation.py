@@ -22,6 +22,7 @@ from opwire_protos.v1.op_service_pb2_grpc import OpServiceStub
 from opwire_server.config.flags import variable_of
 from opwire_server.config.options import declare_flags
 from support.cases import ROOT
+from support.devices import JOB_FUNCTIONS
 from support.servers import TOKEN_LINES, get_page, metrics, opwire, serving, wait_until, worker
 from support.wire import open_channel, refusal
 
@@ -108,7 +109,7 @@ def test_metrics(watched):
         'opwire_requests_total{code="OK",method="Run",reason=""}': 1,
         'opwire_requests_total{code="INVALID_ARGUMENT",method="Run",reason="UNKNOWN_OP"}': 1,
         'opwire_request_seconds_count{method="Run"}': 2,
-        'opwire_worker_compiles_total{worker="cpu"}': 1,
+        'opwire_worker_compiles_total{worker="cpu"}': 1 + JOB_FUNCTIONS,
         'opwire_worker_restarts_total{worker="cpu"}': 0,
         'opwire_worker_queued_requests{worker="cpu"}': 0,
         'opwire_worker_resident_bytes{worker="cpu"}': 2 << 20,

@@ -32,6 +32,8 @@ class TunedCpu(CpuDevice):
 
 
 PLAIN, TUNED = PlainCpu(1), TunedCpu(3)
+# A process's first fused loop also compiles `own`, `assist`, `await_arrival` and `call_nest`.
+JOB_FUNCTIONS = 4
 
 
 class User:

@@ -9,7 +9,7 @@ import numpy as np
 
 from opwire_kernels.device import Array, Device, Launch, Sizer
 from opwire_kernels.fuser.axes import Shape
-from opwire_kernels.fusion.evaluate import COMPILED_FROM, run_pass
+from opwire_kernels.fusion.evaluate import COMPILED_FROM, run_pass, work_per_element
 from opwire_kernels.fusion.loop import Domain
 from opwire_kernels.fusion.passes import needed_for, plan_passes
 from opwire_kernels.fusion.plain import plain_form
@@ -56,6 +56,10 @@ class FusedLoop:
         return plain_form(self.fusion)
 
     @cached_property
+    def _work_per_element(self) -> int:
+        return work_per_element(self.fusion)
+
+    @cached_property
     def _reusable(self) -> list[list[int]]:
         """For each output, the inputs whose memory it may take.
 
@@ -89,10 +93,10 @@ class FusedLoop:
         domain = Domain((*map(size, self.shape),), self.axes)
         shapes = [(*map(size, shape),) for shape in self.outputs]
         reshapes = [(at, (*map(size, shape),)) for at, shape in self.reshapes]
-        count = math.prod(domain.shape)
+        work = math.prod(domain.shape) * self._work_per_element
 
         def launch(device: Device, arrays: list[Array]) -> list[Array]:
-            if not 0 < count < COMPILED_FROM or device.prefers_tuned(count, COMPILED_FROM):
+            if not 0 < work < COMPILED_FROM or device.prefers_tuned(work, COMPILED_FROM):
                 return self._launch_routine(device, domain, shapes, reshapes, arrays, scalars)
             for at, shape in reshapes:
                 arrays[at] = arrays[at].reshape(shape)

@@ -1,12 +1,13 @@
 """Running a Fusion, and `copy`, `fill` and `cast`, which are the simplest Fusions."""
 
+import functools
 import math
 from collections.abc import Container, Sequence
 
 from opwire_kernels.device import Array, Device, bits_of, dtype_of
 from opwire_kernels.fusion.loop import Domain
 from opwire_kernels.fusion.plain import plain_form
-from opwire_kernels.fusion.program import Fusion, Instruction
+from opwire_kernels.fusion.program import COMPUTE_BOUND, Fusion, Instruction
 from opwire_kernels.routine import numpy_routine, routine
 from opwire_ops import dtypes
 from opwire_ops.dtypes import COMPLEX, NUMBER, HostArray, Scalar
@@ -14,17 +15,32 @@ from opwire_ops.dtypes import COMPLEX, NUMBER, HostArray, Scalar
 # NumPy takes about 50 microseconds for one operation on this many elements, and a loop
 # takes tenths of a second to compile.
 COMPILED_FROM = 1 << 17
+_MANY_ELEMENTS, _SHORT_ROW_BYTES = 4096, 128
 
 
 def _copy_work(out: Array) -> int:
     return int(out.nbytes // 16)  # NumPy copies as fast as any one thread can.
 
 
-def _work(domain: Domain, outs: Sequence[Array], fusion: Fusion, *_: object) -> int:
-    return math.prod(domain.shape) if fusion.instructions else _copy_work(outs[0])
+@functools.lru_cache(4096)
+def work_per_element(fusion: Fusion) -> int:
+    """NumPy makes a pass for each instruction, so a long chain is worth compiling sooner.
+
+    A chain with `exp` or the like, or with a float64 sum, is not. Compiling changes the last bits
+    of those, which must not depend on what they are fused with.
+    """
+    ops = {each.op for each in fusion.instructions}
+    has_wide_sum = ops & {"sum", "prod"} and "float64" in (*fusion.inputs, *fusion.result_dtypes)
+    return 1 if has_wide_sum or ops & COMPUTE_BOUND else max(len(fusion.instructions) // 2, 1)
 
 
-@routine(COMPILED_FROM, _work)
+def work_of(domain: Domain, outs: Sequence[Array], fusion: Fusion, *_: object) -> int:
+    if not fusion.instructions:
+        return _copy_work(outs[0])
+    return math.prod(domain.shape) * work_per_element(fusion)
+
+
+@routine(COMPILED_FROM, work_of)
 def run_pass(
     device: Device,
     domain: Domain,
@@ -54,8 +70,27 @@ def run_fusion(
     run_pass(device, Domain(out.shape), [out], fusion, inputs, scalars)
 
 
+def _has_short_rows(out: Array, source: Array) -> bool:
+    """Whether a copy is quicker with each row as one element, since a row is slow to start."""
+    row = out.shape[-1] * out.itemsize
+    return bool(
+        out.itemsize < row <= _SHORT_ROW_BYTES
+        and (out.shape, out.dtype) == (source.shape, source.dtype)
+        and out.strides[-1] == source.strides[-1] == out.itemsize
+        and not out.strides[-2] == source.strides[-2] == row
+    )
+
+
+def _copy_part(start: int, stop: int, out: Array, source: Array) -> None:
+    out[start:stop] = source[start:stop]
+
+
 def copy(device: Device, out: Array, source: Array) -> None:
     """``out[...] = source``."""
+    if out.size >= _MANY_ELEMENTS and device.kind == "cpu" and _has_short_rows(out, source):
+        row = f"V{out.shape[-1] * out.itemsize}"
+        device.spread(_copy_part, len(out), _copy_work(out), out.view(row), source.view(row))
+        return
     if out.dtype == source.dtype and not device.prefers_tuned(_copy_work(out), COMPILED_FROM):
         out[...] = source
         return

@@ -12,6 +12,8 @@ from opwire_kernels.fusion.program import FORMULAS, REDUCTIONS, Fusion
 from opwire_ops import dtypes
 from opwire_ops.dtypes import FLOAT, HALF, INTEGER
 
+_limits = functools.cache(np.iinfo)
+
 
 @functools.lru_cache(4096)
 def plain_form(fusion: Fusion) -> Callable[..., list[Array]]:
@@ -64,7 +66,10 @@ def _castable(array: Array, dtype: str) -> Array:
     if dtype == "bfloat16":
         return array.astype(np.float32)
     if dtype_of(array) in FLOAT and dtype in INTEGER:
-        limits, wide = np.iinfo(dtype), array.astype(np.float64)
+        limits = _limits(dtype)
+        if array.size and limits.min <= float(array.min()) and float(array.max()) <= limits.max:
+            return array
+        wide = array.astype(np.float64)
         inside = np.where((wide > limits.min) & (wide < limits.max), wide, 0).astype(dtype)
         return np.where(
             wide >= limits.max, limits.max, np.where(wide <= limits.min, limits.min, inside)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opwire_kernels.device import Array, Device, dtype_of
-from opwire_kernels.fusion.evaluate import COMPILED_FROM, fill, run_pass
+from opwire_kernels.fusion.evaluate import COMPILED_FROM, fill, run_pass, work_of
 from opwire_kernels.fusion.loop import Domain
 from opwire_kernels.fusion.passes import needed_for, plan_passes
 from opwire_kernels.fusion.program import REDUCTIONS, Fusion
@@ -31,7 +31,7 @@ def initial_total(op: str, dtype: str, initial: Scalar | None = None) -> HostArr
     return start.astype(held).reshape(())
 
 
-@routine(COMPILED_FROM, lambda domain, *_: math.prod(domain.shape))
+@routine(COMPILED_FROM, work_of)
 def run_rows(
     device: Device,
     domain: Domain,

@@ -88,6 +88,14 @@ def loop(function: F) -> F:
     return cast(F, dispatcher)
 
 
+def address_of_loop(dispatcher: Any, arity: int) -> int:
+    """The address of a `loop` of int64 arguments, as a C function."""
+    if (signature := (numba.int64,) * arity) not in dispatcher.overloads:
+        _compile_locked(dispatcher.compile, signature)
+    result = dispatcher.overloads[signature]
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+
+
 def inlined(function: F) -> F:
     """Compile a helper into its callers, so that their loops can vectorise."""
     return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **OPTIONS)(function))

@@ -66,7 +66,7 @@ class Task:
         self._free: Value = start
         self._steps_left = e.variable(_STEPS_PER_CHECK)
 
-    def array(self, position: int, dtype: str) -> Pointer:
+    def array(self, position: Operand, dtype: str) -> Pointer:
         return data_of(self.words[position], dtype)
 
     def scratch(self, count: Operand, dtype: str) -> Pointer:

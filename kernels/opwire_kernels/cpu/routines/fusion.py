@@ -3,23 +3,22 @@
 import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from opwire_kernels.cpu.codegen.compiler import CONVERTS_FLOAT16, load_generated
+from opwire_kernels.cpu.codegen.compiler import CONVERTS_FLOAT16, address_of_loop, load_generated
 from opwire_kernels.cpu.codegen.nest_writer import HEADER, SCALAR_BYTES, can_stream
 from opwire_kernels.cpu.codegen.nests import SAVED_BYTES
 from opwire_kernels.cpu.codegen.streaming import should_stream
 from opwire_kernels.cpu.device import CpuDevice
-from opwire_kernels.device import Array
+from opwire_kernels.cpu.native.jobs import Job
+from opwire_kernels.cpu.native.nest_calls import Sharing, call_nest
+from opwire_kernels.device import Array, address_of
 from opwire_kernels.fusion.evaluate import run_pass
 from opwire_kernels.fusion.loop import Access, Domain, Layouts, Loop, layouts_of, plan_loop
 from opwire_kernels.fusion.passes import Passes, plan_passes
-from opwire_kernels.fusion.program import REDUCTIONS, Fusion, source_of
+from opwire_kernels.fusion.program import COMPUTE_BOUND, REDUCTIONS, Fusion, source_of
 from opwire_kernels.fusion.reduce import run_in_passes, run_rows
-from opwire_kernels.interrupts import checkpoint
 from opwire_ops.dtypes import HostArray
 
 _SLICE = 1 << 25  # Work between two checks for cancellation.
@@ -29,7 +28,10 @@ _SHORTEST_LINE = 32  # Several cells of shorter lines share their cache lines.
 # Starting a line costs more than a few elements do. So the loop over such lines goes innermost, if
 # there are enough of them, and they fit the cache.
 _SHORT_LINE, _LINE_COUNTS = 4, range(16, 4096)
+_SHORT_COSTLY_LINE = 15  # It fills no vector, so `exp` would take one element at a time.
 _CELLS_FOR_A_THREAD = 4  # With fewer, one more than the others is a long wait.
+_TASKS_PER_THREAD = 4  # Threads start unevenly.
+_SHARING = struct.Struct(f"{len(Sharing._fields)}q")
 
 # The source names all that the code depends on outside cpu/, since it keys the kernel cache.
 _SOURCE = """\
@@ -52,28 +54,35 @@ class _Prepared(NamedTuple):
     """All of a launch that depends only on shapes and strides.
 
     Attributes:
-        kernel: None if the NumPy form must be used.
+        kernel: Its address, or 0 if the NumPy form must be used.
         layout: The end of the kernel's table.
         work: For one element.
     """
 
-    kernel: Callable[[int, int, int], None] | None
+    kernel: int
     loop: Loop
     passes: Passes
     layout: bytes
     work: int
 
 
+class _Cuts(NamedTuple):
+    """The fields of a `Sharing` that say where a range may be cut. Any `tasks` will do if 0."""
+
+    units: int
+    unit: int
+    step: int
+    tasks: int = 0
+
+
 @functools.lru_cache(4096)
-def _compiled(
-    fusion: Fusion, accesses: tuple[Access, ...], passes: Passes, by_cells: bool
-) -> Callable[[int, int, int], None] | None:
+def _compiled(fusion: Fusion, accesses: tuple[Access, ...], passes: Passes, by_cells: bool) -> int:
     if "float16" in fusion.dtypes and not CONVERTS_FLOAT16:
-        return None
+        return 0
     formulas = [source_of(fusion, r) for r in range(fusion.first_computed, len(fusion.dtypes))]
     arguments = (fusion, accesses, passes, by_cells)
     module = load_generated(_SOURCE.format(formulas=formulas, arguments=arguments))
-    return module.fused if module else None
+    return address_of_loop(module.fused, 3) if module else 0
 
 
 def _prepared(fusion: Fusion, loop: Loop, passes: Passes, by_cells: bool) -> _Prepared:
@@ -92,7 +101,9 @@ def _prepared(fusion: Fusion, loop: Loop, passes: Passes, by_cells: bool) -> _Pr
 def _prepare_pass(fusion: Fusion, domain: Domain, layouts: Layouts) -> _Prepared:
     count, totals = len(fusion.results), fusion.totals()
     loop = plan_loop(domain, layouts, count)
-    if not totals and loop.sizes[-1] <= _SHORT_LINE and [0, *loop.sizes][-2] in _LINE_COUNTS:
+    is_costly = not COMPUTE_BOUND.isdisjoint(each.op for each in fusion.instructions)
+    is_short = loop.sizes[-1] <= (_SHORT_COSTLY_LINE if is_costly else _SHORT_LINE)
+    if not totals and is_short and [0, *loop.sizes][-2] in _LINE_COUNTS:
         loop = loop.interchanged()
     varies = tuple(n not in totals and each != "scalar" for n, each in enumerate(loop.accesses))
     return _prepared(fusion, loop, plan_passes(fusion, varies, False), False)
@@ -111,38 +122,46 @@ def _prepare_rows(fusion: Fusion, domain: Domain, layouts: Layouts) -> _Prepared
     return _prepared(fusion, loop.by_cells(), plan_passes(fusion, varies, True), True)
 
 
-def _table(
+def _streams(
+    prepared: _Prepared, fusion: Fusion, outs: Sequence[Array], inputs: Sequence[Array]
+) -> bool:
+    last, loop = prepared.passes.passes[-1], prepared.loop
+    return any(
+        should_stream(out.nbytes, loop.sizes[-1] * out.itemsize)
+        and can_stream(fusion, loop.accesses, last)
+        and address_of(out) not in map(address_of, inputs)  # Their lines are in the cache anyway.
+        for out in [outs[at] for at in last.stores[:1]]
+    )
+
+
+def _run_nest(
+    device: CpuDevice,
     prepared: _Prepared,
     fusion: Fusion,
-    outs: Sequence[Array],
+    outs: Sequence[Sequence[Array]],
     inputs: Sequence[Array],
     scalars: Sequence[HostArray],
-) -> HostArray:
-    """The arguments of a nest, but for its scratch memory."""
-    addresses = [each.ctypes.data for each in (*outs, *inputs)]
-    last, streams = prepared.passes.passes[-1], False
-    for at in last.stores[:1]:
-        streams = (
-            should_stream(outs[at].nbytes, prepared.loop.sizes[-1] * outs[at].itemsize)
-            and can_stream(fusion, prepared.loop.accesses, last)
-            and addresses.count(addresses[at]) == 1  # An input's lines are in the cache anyway.
-        )
+    cuts: _Cuts,
+    scratch: int = 0,
+) -> None:
+    """`outs` has one list of outputs that the tasks share, or one for each task."""
+    count, arrays = math.prod(prepared.loop.sizes), len(outs[0]) + len(inputs)
+    threads = min(device.threads_for(count * prepared.work), cuts.units)
+    tasks = cuts.tasks or (min(threads * _TASKS_PER_THREAD, cuts.units) if threads > 1 else 1)
+    streams = _streams(prepared, fusion, outs[0], inputs)
     parts = [
-        struct.pack("3q", streams, math.prod(prepared.loop.sizes) >= _PREFETCHED_FROM, 0),
+        struct.pack("3q", streams, count >= _PREFETCHED_FROM, 0),
         prepared.layout[:16],
-        struct.pack(f"{len(addresses)}q", *addresses),
-        *(each.tobytes().ljust(SCALAR_BYTES, b"\0") for each in scalars),
+        bytes(8 * arrays),
+        *[each.tobytes().ljust(SCALAR_BYTES, b"\0") for each in scalars],
         prepared.layout[16:],
     ]
-    return np.frombuffer(bytearray().join(parts), np.int64)
-
-
-def _in_slices(
-    start: int, stop: int, table: HostArray, kernel: Callable[[int, int, int], None], step: int
-) -> None:
-    for first in range(start, stop, step):
-        checkpoint()
-        kernel(first, min(first + step, stop), table.ctypes.data)
+    table = b"".join(parts)
+    places = (HEADER.index("scratch"), len(HEADER), arrays, len(outs) > 1)
+    sizes = _SHARING.pack(prepared.kernel, tasks, *cuts[:3], len(table) // 8, *places) + table
+    code = call_nest.address(device.target, "float32")
+    words = [id(array) for each in outs for array in (*each, *inputs)]
+    device.run(Job(code, tasks, threads, sizes, len(table) + scratch), *words)
 
 
 @run_pass.tuned("cpu")
@@ -164,17 +183,14 @@ def _(
     for n, total in totals.items():
         outs[n][...] = scalars[total.operands[0] - len(inputs)]
     copies: list[Sequence[Array]] = []
-    if not totals:
-        ranges = device.split(count, work)
-    elif not loop.is_reduced[0]:  # Threads that split the outermost loop share no cell.
-        inner = count // loop.sizes[0]
-        ranges = [(a * inner, b * inner) for a, b in device.split(loop.sizes[0], work)]
-    else:
-        ranges = device.split(count, min(work, count // math.prod(domain.kept) << 14))
-        copies = [[o.copy() if n in totals else o for n, o in enumerate(outs)] for _ in ranges[1:]]
-    tables = [_table(prepared, fusion, each, inputs, scalars) for each in (outs, *copies)]
-    parts = [(*span, tables[at if copies else 0]) for at, span in enumerate(ranges)]
-    device.each(_in_slices, parts, prepared.kernel, _SLICE // prepared.work)
+    cuts = _Cuts(count, 1, _SLICE // prepared.work)
+    if totals and not loop.is_reduced[0]:  # Tasks that split the outermost loop share no cell.
+        cuts = cuts._replace(units=loop.sizes[0], unit=count // loop.sizes[0])
+    elif totals:
+        parts = device.split(count, min(work, count // math.prod(domain.kept) << 14))
+        copies = [[o.copy() if n in totals else o for n, o in enumerate(outs)] for _ in parts[1:]]
+        cuts = cuts._replace(tasks=len(parts))
+    _run_nest(device, prepared, fusion, [outs, *copies], inputs, scalars, cuts)
     for each in copies:
         for n, total in totals.items():
             REDUCTIONS[total.op](outs[n], each[n], out=outs[n])
@@ -196,12 +212,6 @@ def _(
     if not (prepared and prepared.kernel):
         run_in_passes(device, domain, outs, fusion, inputs, scalars)
         return
-    ranges, terms = device.split(cells, count * prepared.work), count // cells
-    tables = [_table(prepared, fusion, outs, inputs, scalars)] * len(ranges)
-    if saves := sum(len(each.saves) for each in prepared.passes.passes):
-        scratch = device.empty((len(ranges), saves * terms * SAVED_BYTES), "uint8")
-        tables = [each.copy() for each in tables]
-        for table, own in zip(tables, scratch):
-            table[HEADER.index("scratch")] = own.ctypes.data
-    parts = [(*span, table) for span, table in zip(ranges, tables)]
-    device.each(_in_slices, parts, prepared.kernel, max(_SLICE // (terms * prepared.work), 1))
+    terms, saves = count // cells, sum([len(each.saves) for each in prepared.passes.passes])
+    cuts = _Cuts(cells, 1, max(_SLICE // (terms * prepared.work), 1))
+    _run_nest(device, prepared, fusion, [outs], inputs, scalars, cuts, saves * terms * SAVED_BYTES)
