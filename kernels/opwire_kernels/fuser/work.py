@@ -56,10 +56,6 @@ class FusedLoop:
         return plain_form(self.fusion)
 
     @cached_property
-    def _work_per_element(self) -> int:
-        return work_per_element(self.fusion)
-
-    @cached_property
     def _reusable(self) -> list[list[int]]:
         """For each output, the inputs whose memory it may take.
 
@@ -93,7 +89,7 @@ class FusedLoop:
         domain = Domain((*map(size, self.shape),), self.axes)
         shapes = [(*map(size, shape),) for shape in self.outputs]
         reshapes = [(at, (*map(size, shape),)) for at, shape in self.reshapes]
-        work = math.prod(domain.shape) * self._work_per_element
+        work = math.prod(domain.shape) * work_per_element(self.fusion)
 
         def launch(device: Device, arrays: list[Array]) -> list[Array]:
             if not 0 < work < COMPILED_FROM or device.prefers_tuned(work, COMPILED_FROM):

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from opwire_kernels.device import Array, Device, bits_of, dtype_of
 from opwire_kernels.fusion.loop import Domain
 from opwire_kernels.fusion.plain import plain_form
-from opwire_kernels.fusion.program import COMPUTE_BOUND, Fusion, Instruction
+from opwire_kernels.fusion.program import Fusion, Instruction
 from opwire_kernels.routine import numpy_routine, routine
 from opwire_ops import dtypes
 from opwire_ops.dtypes import COMPLEX, NUMBER, HostArray, Scalar
@@ -24,17 +24,19 @@ def _copy_work(out: Array) -> int:
 
 @functools.lru_cache(4096)
 def work_per_element(fusion: Fusion) -> int:
-    """NumPy makes a pass for each instruction, so a long chain is worth compiling sooner.
+    """How much each element of a Fusion counts towards `COMPILED_FROM`.
 
-    A chain with `exp` or the like, or with a float64 sum, is not. Compiling changes the last bits
-    of those, which must not depend on what they are fused with.
+    NumPy makes a pass for each instruction, so a long chain is worth compiling sooner. But not one
+    with `exp` or the like, or with a float64 sum: compiling changes the last bits of those, which
+    must not depend on what they are fused with.
     """
     ops = {each.op for each in fusion.instructions}
     has_wide_sum = ops & {"sum", "prod"} and "float64" in (*fusion.inputs, *fusion.result_dtypes)
-    return 1 if has_wide_sum or ops & COMPUTE_BOUND else max(len(fusion.instructions) // 2, 1)
+    return 1 if has_wide_sum or fusion.is_compute_bound else max(len(fusion.instructions) // 2, 1)
 
 
 def work_of(domain: Domain, outs: Sequence[Array], fusion: Fusion, *_: object) -> int:
+    """The size of a launch, which is compiled from `COMPILED_FROM` on."""
     if not fusion.instructions:
         return _copy_work(outs[0])
     return math.prod(domain.shape) * work_per_element(fusion)

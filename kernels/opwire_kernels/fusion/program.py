@@ -157,6 +157,10 @@ class Fusion(NamedTuple):
     def reduces(self) -> bool:
         return any(each.op in REDUCTIONS for each in self.instructions)
 
+    @property
+    def is_compute_bound(self) -> bool:
+        return any(each.op in COMPUTE_BOUND for each in self.instructions)
+
     def instruction(self, register: int) -> Instruction:
         return self.instructions[register - self.first_computed]
 

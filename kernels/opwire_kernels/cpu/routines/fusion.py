@@ -11,13 +11,14 @@ from opwire_kernels.cpu.codegen.nest_writer import HEADER, SCALAR_BYTES, can_str
 from opwire_kernels.cpu.codegen.nests import SAVED_BYTES
 from opwire_kernels.cpu.codegen.streaming import should_stream
 from opwire_kernels.cpu.device import CpuDevice
+from opwire_kernels.cpu.native.arguments import encode
 from opwire_kernels.cpu.native.jobs import Job
 from opwire_kernels.cpu.native.nest_calls import Sharing, call_nest
 from opwire_kernels.device import Array, address_of
 from opwire_kernels.fusion.evaluate import run_pass
 from opwire_kernels.fusion.loop import Access, Domain, Layouts, Loop, layouts_of, plan_loop
 from opwire_kernels.fusion.passes import Passes, plan_passes
-from opwire_kernels.fusion.program import COMPUTE_BOUND, REDUCTIONS, Fusion, source_of
+from opwire_kernels.fusion.program import REDUCTIONS, Fusion, source_of
 from opwire_kernels.fusion.reduce import run_in_passes, run_rows
 from opwire_ops.dtypes import HostArray
 
@@ -31,7 +32,6 @@ _SHORT_LINE, _LINE_COUNTS = 4, range(16, 4096)
 _SHORT_COSTLY_LINE = 15  # It fills no vector, so `exp` would take one element at a time.
 _CELLS_FOR_A_THREAD = 4  # With fewer, one more than the others is a long wait.
 _TASKS_PER_THREAD = 4  # Threads start unevenly.
-_SHARING = struct.Struct(f"{len(Sharing._fields)}q")
 
 # The source names all that the code depends on outside cpu/, since it keys the kernel cache.
 _SOURCE = """\
@@ -67,7 +67,7 @@ class _Prepared(NamedTuple):
 
 
 class _Cuts(NamedTuple):
-    """The fields of a `Sharing` that say where a range may be cut. Any `tasks` will do if 0."""
+    """How a nest's range may be cut, as in `Sharing`. With `tasks` 0, any number will do."""
 
     units: int
     unit: int
@@ -101,8 +101,7 @@ def _prepared(fusion: Fusion, loop: Loop, passes: Passes, by_cells: bool) -> _Pr
 def _prepare_pass(fusion: Fusion, domain: Domain, layouts: Layouts) -> _Prepared:
     count, totals = len(fusion.results), fusion.totals()
     loop = plan_loop(domain, layouts, count)
-    is_costly = not COMPUTE_BOUND.isdisjoint(each.op for each in fusion.instructions)
-    is_short = loop.sizes[-1] <= (_SHORT_COSTLY_LINE if is_costly else _SHORT_LINE)
+    is_short = loop.sizes[-1] <= (_SHORT_COSTLY_LINE if fusion.is_compute_bound else _SHORT_LINE)
     if not totals and is_short and [0, *loop.sizes][-2] in _LINE_COUNTS:
         loop = loop.interchanged()
     varies = tuple(n not in totals and each != "scalar" for n, each in enumerate(loop.accesses))
@@ -125,12 +124,15 @@ def _prepare_rows(fusion: Fusion, domain: Domain, layouts: Layouts) -> _Prepared
 def _streams(
     prepared: _Prepared, fusion: Fusion, outs: Sequence[Array], inputs: Sequence[Array]
 ) -> bool:
+    """Whether a nest should write its output past the cache."""
     last, loop = prepared.passes.passes[-1], prepared.loop
-    return any(
+    if not last.stores:
+        return False
+    out = outs[last.stores[0]]
+    return (
         should_stream(out.nbytes, loop.sizes[-1] * out.itemsize)
         and can_stream(fusion, loop.accesses, last)
         and address_of(out) not in map(address_of, inputs)  # Their lines are in the cache anyway.
-        for out in [outs[at] for at in last.stores[:1]]
     )
 
 
@@ -144,7 +146,7 @@ def _run_nest(
     cuts: _Cuts,
     scratch: int = 0,
 ) -> None:
-    """`outs` has one list of outputs that the tasks share, or one for each task."""
+    """Run a nest as a job. `outs` has one list of outputs for all tasks, or one for each."""
     count, arrays = math.prod(prepared.loop.sizes), len(outs[0]) + len(inputs)
     threads = min(device.threads_for(count * prepared.work), cuts.units)
     tasks = cuts.tasks or (min(threads * _TASKS_PER_THREAD, cuts.units) if threads > 1 else 1)
@@ -157,9 +159,19 @@ def _run_nest(
         prepared.layout[16:],
     ]
     table = b"".join(parts)
-    places = (HEADER.index("scratch"), len(HEADER), arrays, len(outs) > 1)
-    sizes = _SHARING.pack(prepared.kernel, tasks, *cuts[:3], len(table) // 8, *places) + table
-    code = call_nest.address(device.target, "float32")
+    sharing = Sharing(
+        nest=prepared.kernel,
+        tasks=tasks,
+        units=cuts.units,
+        unit=cuts.unit,
+        step=cuts.step,
+        words=len(table) // 8,
+        scratch_at=HEADER.index("scratch"),
+        arrays_at=len(HEADER),
+        arrays=arrays,
+        own_arrays=len(outs) > 1,
+    )
+    code, sizes = call_nest.address(device.target, "float32"), encode(sharing) + table
     words = [id(array) for each in outs for array in (*each, *inputs)]
     device.run(Job(code, tasks, threads, sizes, len(table) + scratch), *words)
 

@@ -119,6 +119,7 @@ _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
 def _nearest(x: Value, axis: int, new: Dim, scale: float | None, how: str, rounding: str) -> Value:
     """`x` resized along one axis. Ties fall as in ONNX Runtime, which divides in float32."""
     old, builder = x.shape[axis], x.builder
+    # A scale's fraction moves the positions, even if the new size is a multiple of the old.
     times = exact_quotient(new, old) if scale is None else int(scale) if scale % 1 == 0 else None
     is_repeat = (how, rounding) == ("asymmetric", "floor") or (
         "half_pixel" in how and "round" in rounding and how[:2] != "tf"
